@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.25)
+project(memferry VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Brings data to fast memory just before code needs it")
+
+option(MEMFERRY_TESTS "Build the C++ tests and examples" OFF)
+option(MEMFERRY_PYTHON "Build the Python extension and the benchmark programs" ${SKBUILD})
+set(MEMFERRY_SANITIZE "" CACHE STRING "The value of -fsanitize=, if any")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+# GCC 12 sees overlaps in plain std::string concatenation (GCC bug 105329).
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-restrict)
+if(MEMFERRY_SANITIZE)
+  add_compile_options(-fsanitize=${MEMFERRY_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${MEMFERRY_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+find_package(nlohmann_json 3 REQUIRED)
+pkg_check_modules(dependencies REQUIRED IMPORTED_TARGET hwloc>=2.8 numa liburing>=2.2 libhwy>=1.0)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(memferry SHARED ${sources})
+add_library(memferry::memferry ALIAS memferry)
+target_compile_features(memferry PUBLIC cxx_std_20)
+target_compile_options(memferry PRIVATE -fno-semantic-interposition)
+target_include_directories(memferry
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+  PRIVATE src)
+target_link_libraries(memferry PRIVATE PkgConfig::dependencies nlohmann_json::nlohmann_json Threads::Threads)
+# Engine threads outlive dlclose, so their code must too.
+target_link_options(memferry PRIVATE LINKER:-z,nodelete)
+set_target_properties(memferry PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})
+
+include(cmake/install.cmake)
+if(MEMFERRY_PYTHON)
+  add_subdirectory(bindings)
+  add_subdirectory(bench)
+endif()
+if(MEMFERRY_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace memferry {
+
+enum class ErrorKind {
+  invalid_argument,  ///< The caller asked for something that cannot be done.
+  io,                ///< The system or a device failed; see Error::system_code().
+  out_of_memory,     ///< A place has no room.
+  unavailable,       ///< A place or engine that was asked for by name is missing here.
+  cancelled,         ///< The work was cancelled before it ended.
+};
+
+/// The one exception that memferry throws. Its message names the cause and the way out.
+class Error : public std::runtime_error {
+ public:
+  Error(ErrorKind kind, const std::string& message, int system_code = 0)
+      : std::runtime_error(message), kind_(kind), system_code_(system_code) {}
+
+  [[nodiscard]] static Error invalid(const std::string& message);
+
+  /// "`action`: <the system's text for `code`>", such as "cannot open x.npy: Permission denied".
+  [[nodiscard]] static Error system(int code, const std::string& action);
+
+  [[nodiscard]] ErrorKind kind() const noexcept { return kind_; }
+
+  /// The errno value behind this error, or 0.
+  [[nodiscard]] int system_code() const noexcept { return system_code_; }
+
+ private:
+  ErrorKind kind_;
+  int system_code_;
+};
+
+}  // namespace memferry

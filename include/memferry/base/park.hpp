@@ -1,0 +1,83 @@
+/// Waiting. Every wait in memferry parks on a 32-bit word and is woken through it, so a scheduler
+/// that installs a Parker frees its worker whenever a task waits.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+
+namespace memferry {
+
+using Clock = std::chrono::steady_clock;
+using Deadline = Clock::time_point;
+inline constexpr Deadline kNever = Deadline::max();
+
+using ParkWord = std::atomic<std::uint32_t>;
+
+/// Sleeps while `word` holds `expected`, at most until `deadline`. May return early, so call it in a loop.
+void park(const ParkWord& word, std::uint32_t expected, Deadline deadline = kNever);
+
+/// Wakes up to `count` of those parked on `word`. Change the word first.
+void wake(const ParkWord& word, int count = INT32_MAX) noexcept;
+
+/// Another way to sleep than blocking the thread.
+class Parker {
+ public:
+  virtual ~Parker() = default;
+
+  /// As memferry::park.
+  virtual void park(const ParkWord& word, std::uint32_t expected, Deadline deadline) = 0;
+
+  /// Hears every memferry::wake of the process, on the waker's thread.
+  virtual void wake(const ParkWord& word, int count) noexcept = 0;
+};
+
+/// Makes the calling thread park through `parker`, or block again if it is null.
+/// A process has at most one Parker, which must never be destroyed.
+void set_thread_parker(Parker* parker) noexcept;
+
+/// Something that happens once. Any thread may set it or wait for it.
+/// The setter must keep the Event alive until set() returns.
+class Event {
+ public:
+  void set() noexcept;
+
+  [[nodiscard]] bool is_set() const noexcept { return word_.load(std::memory_order_acquire) == kSet; }
+
+  /// Spins for a few microseconds, then parks. Returns false if `deadline` came first.
+  bool wait(Deadline deadline = kNever) const;
+
+ private:
+  enum : std::uint32_t { kUnset, kAwaited, kSet };
+  mutable ParkWord word_{kUnset};
+};
+
+/// Wakes threads that wait for a change of state which a lock guards, like a condition variable.
+class Condition {
+ public:
+  /// Unlocks, parks until `ready()` holds, and locks again.
+  template <class Lock, class Predicate>
+  void wait(Lock& lock, Predicate ready) {
+    while (!ready()) {
+      const std::uint32_t seen = changes_.load(std::memory_order_relaxed);
+      waiters_.fetch_add(1, std::memory_order_relaxed);
+      lock.unlock();
+      park(changes_, seen);
+      lock.lock();
+      waiters_.fetch_sub(1, std::memory_order_relaxed);
+    }
+  }
+
+  /// Call it after changing the state under the lock.
+  void notify(int count = INT32_MAX) noexcept {
+    if (waiters_.load(std::memory_order_relaxed) == 0) return;
+    changes_.fetch_add(1, std::memory_order_relaxed);
+    wake(changes_, count);
+  }
+
+ private:
+  ParkWord changes_{0};
+  std::atomic<int> waiters_{0};
+};
+
+}  // namespace memferry
