@@ -1,0 +1,106 @@
+#include "memferry/memory/buffer.hpp"
+
+#include <bit>
+#include <cerrno>
+
+#include "base/process.hpp"
+#include "memferry/base/error.hpp"
+#include "memferry/topology/machine.hpp"
+#include "memory/pages.hpp"
+#include "memory/pool.hpp"
+#include "memory/scratch_files.hpp"
+
+namespace memferry {
+namespace {
+
+// A list that only grows needs no lock, so a forked child inherits it whole.
+struct Registration {
+  std::string kind;
+  std::unique_ptr<PlaceKind> handler;
+  Registration* next = nullptr;
+};
+
+std::atomic<Registration*>& registrations() {
+  static std::atomic<Registration*> newest{new Registration{"file", make_scratch_files()}};
+  return newest;
+}
+
+PlaceKind* handler_of(std::string_view kind) {
+  for (const Registration* entry = registrations().load(); entry != nullptr; entry = entry->next) {
+    if (entry->kind == kind) return entry->handler.get();
+  }
+  return nullptr;
+}
+
+PerProcess<PagePool> pool;
+
+struct PooledPages {
+  PooledPages(const Place& at, std::size_t size) : place(at), pages(pool.get().take(at, size)) {}
+  PooledPages(const PooledPages&) = delete;
+  ~PooledPages() { pool.get().give_back(place, pages); }
+
+  const Place& place;
+  std::span<std::byte> pages;
+};
+
+void prefault(std::span<std::byte> bytes, const Place& place) {
+  const int code = populate_for_writing(bytes);
+  if (code == EINVAL) {
+    for (std::size_t at = 0; at < bytes.size(); at += page_size()) bytes[at] = {};
+  } else if (code != 0) {
+    throw Error::system(ENOMEM, "cannot take " + format_size(bytes.size()) + " of " + place.name);
+  }
+}
+
+}  // namespace
+
+const Place& find_place(std::string_view name) {
+  const std::string_view kind = name.substr(0, name.find(':'));
+  if (PlaceKind* handler = handler_of(kind)) {
+    return handler->find(name.substr(std::min(kind.size() + 1, name.size())));
+  }
+  return Machine::current().find(name);
+}
+
+void register_place_kind(const std::string& kind, std::unique_ptr<PlaceKind> handler) {
+  if (handler_of(kind) != nullptr)
+    throw Error::invalid("the kind of place '" + kind + "' is already registered");
+  auto* entry = new Registration{kind, std::move(handler), registrations().load()};
+  while (!registrations().compare_exchange_weak(entry->next, entry)) {
+  }
+}
+
+Buffer::Buffer(std::string_view place, std::uint64_t size, BufferOptions options)
+    : Buffer(find_place(place), size, options) {}
+
+Buffer::Buffer(const Place& place, std::uint64_t size, BufferOptions options) {
+  region_.place = &place;
+  if (size == 0) return;
+  const std::uint64_t capacity = &place == &host_place() ? Machine::current().memory() : place.capacity;
+  if (size > capacity) {
+    throw Error(ErrorKind::out_of_memory, "cannot take " + format_size(size) + " of " + place.name +
+                                              ", which holds " + format_size(capacity));
+  }
+  if (PlaceKind* handler = handler_of(place.kind)) {
+    *this = handler->allocate(place, size, options);
+    return;
+  }
+  auto owner = std::make_shared<PooledPages>(place, footprint(size));
+  data_ = owner->pages.data();
+  region_ = {&place, data_, 0, size, true, std::move(owner)};
+  if (options.prefault) prefault(span(), place);
+}
+
+std::uint64_t Buffer::footprint(std::uint64_t size) noexcept {
+  // Eight sizes to each doubling let buffers of nearly the same size reuse each other's pages.
+  return round_up(size, std::clamp<std::uint64_t>(std::bit_floor(size) / 8, page_size(), kHugePage));
+}
+
+std::span<std::byte> Buffer::span() const {
+  if (data_ == nullptr && size() != 0) {
+    throw Error::invalid("the CPU cannot see memory at " + place().name + "; copy it to a host place first");
+  }
+  return {data_, size()};
+}
+
+}  // namespace memferry

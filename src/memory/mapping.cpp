@@ -1,0 +1,136 @@
+#include "memferry/memory/mapping.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cinttypes>
+#include <cstdio>
+#include <fstream>
+#include <vector>
+
+#include "memferry/base/error.hpp"
+#include "memory/pages.hpp"
+
+namespace memferry {
+namespace {
+
+// A line of /proc/self/maps.
+struct Area {
+  std::uintptr_t begin = 0, end = 0;
+  std::uint64_t offset = 0, inode = 0;
+  unsigned major = 0, minor = 0;
+  bool writable = false, shared = false;
+  std::string path;
+
+  [[nodiscard]] bool same_file(const Area& other) const {
+    return inode == other.inode && major == other.major && minor == other.minor;
+  }
+
+  // madvise and mbind split one mapping into several areas.
+  [[nodiscard]] bool continued_by(const Area& next) const {
+    return next.begin == end && same_file(next) && next.offset == offset + (end - begin) &&
+           next.shared == shared && next.writable == writable;
+  }
+};
+
+std::optional<Area> parse_area(const std::string& line) {
+  Area area;
+  std::array<char, 5> flags{};
+  int path_start = 0;
+  if (std::sscanf(line.c_str(), "%" SCNxPTR "-%" SCNxPTR " %4s %" SCNx64 " %x:%x %" SCNu64 " %n", &area.begin,
+                  &area.end, flags.data(), &area.offset, &area.major, &area.minor, &area.inode,
+                  &path_start) != 7) {
+    return std::nullopt;
+  }
+  area.writable = flags[1] == 'w';
+  area.shared = flags[3] == 's';
+  area.path = line.substr(path_start);
+  return area;
+}
+
+// The area of a file that holds all of `bytes`.
+std::optional<Area> file_area_of(std::span<const std::byte> bytes) {
+  const auto first = reinterpret_cast<std::uintptr_t>(bytes.data());
+  std::ifstream maps("/proc/self/maps");
+  std::optional<Area> found;
+  for (std::string line; std::getline(maps, line);) {
+    // Most lines end before the address, and their second number alone says so.
+    if (std::strtoull(line.c_str() + line.find('-') + 1, nullptr, 16) <= first) continue;
+    const auto area = parse_area(line);
+    if (!area || area->inode == 0 || (found ? !found->continued_by(*area) : area->begin > first)) break;
+    if (!found) found = area;
+    found->end = area->end;
+    if (found->end >= first + bytes.size()) return found;
+  }
+  return std::nullopt;
+}
+
+std::shared_ptr<File> open_if_behind(const Area& area, const std::filesystem::path& path,
+                                     File::Access access) {
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_ino != area.inode) return {};
+  const int descriptor = open(path.c_str(), (access == File::Access::read ? O_RDONLY : O_RDWR) | O_CLOEXEC);
+  if (descriptor < 0) return {};
+  auto file = std::make_shared<File>(descriptor, area.path, access);
+  // On btrfs and overlayfs, stat and the maps give different devices. So compare our mapping with theirs.
+  const auto ours = file->mapped().empty() ? std::nullopt : file_area_of(file->mapped());
+  // An emptied file cannot be mapped, but must still be reported as cut short.
+  const bool same = ours ? ours->same_file(area) : status.st_size == 0 && path == area.path;
+  return same ? file : nullptr;
+}
+
+std::shared_ptr<File> open_behind(const Area& area, File::Access access) {
+  if (auto file = open_if_behind(area, area.path, access)) return file;
+  std::error_code failure;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", failure)) {
+    if (auto file = open_if_behind(area, entry.path(), access)) return file;
+  }
+  return {};
+}
+
+}  // namespace
+
+std::optional<FileMapping> FileMapping::find(std::span<const std::byte> bytes, File::Access access) {
+  const auto area = bytes.empty() ? std::nullopt : file_area_of(bytes);
+  if (!area || (access == File::Access::read_write && !area->writable)) return std::nullopt;
+  FileMapping mapping;
+  mapping.file_ = open_behind(*area, area->shared ? access : File::Access::read);
+  if (!mapping.file_) return std::nullopt;
+  mapping.address_of_byte_zero_ = area->begin - area->offset;
+  mapping.shared_ = area->shared;
+  return mapping;
+}
+
+Extent FileMapping::extent_of(std::span<const std::byte> bytes) const noexcept {
+  return {reinterpret_cast<std::uintptr_t>(bytes.data()) - address_of_byte_zero_, bytes.size()};
+}
+
+bool FileMapping::file_holds(std::span<const std::byte> bytes) const {
+  if (shared_) return true;
+  // From proc(5): a page that is swapped, or present and not a file's, is a private copy.
+  constexpr std::uint64_t kPresent = 1ULL << 63, kSwapped = 1ULL << 62, kOfFile = 1ULL << 61;
+  const auto is_private = [](std::uint64_t entry) {
+    return (entry & (kPresent | kSwapped)) != 0 && (entry & kOfFile) == 0;
+  };
+  const auto pages = pages_around(bytes);
+  const std::size_t count = pages.size() / page_size();
+  const std::size_t first = reinterpret_cast<std::uintptr_t>(pages.data()) / page_size();
+  const int pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  if (pagemap < 0) return false;
+  std::array<std::uint64_t, 2048> entries{};
+  bool holds = true;
+  for (std::size_t done = 0; holds && done < count; done += entries.size()) {
+    const auto part = std::span(entries).first(std::min(entries.size(), count - done));
+    const auto position = static_cast<off_t>((first + done) * sizeof(std::uint64_t));
+    holds =
+        pread(pagemap, part.data(), part.size_bytes(), position) == static_cast<ssize_t>(part.size_bytes()) &&
+        std::ranges::none_of(part, is_private);
+  }
+  close(pagemap);
+  return holds;
+}
+
+}  // namespace memferry

@@ -1,0 +1,29 @@
+// The one home of the system calls on pages, so each refusal is handled once.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "memferry/base/size.hpp"
+#include "memferry/topology/place.hpp"
+
+namespace memferry {
+
+inline constexpr std::uint64_t kHugePage = 2 * MiB;
+
+/// Fresh anonymous pages that prefer the node of `place`. `size` is a multiple of the page size.
+[[nodiscard]] std::span<std::byte> map_pages(const Place& place, std::size_t size);
+void unmap_pages(std::span<const std::byte> pages) noexcept;
+
+/// The whole pages that hold `bytes`.
+[[nodiscard]] std::span<std::byte> pages_around(std::span<const std::byte> bytes) noexcept;
+
+/// Faults `bytes` in without changing them. Returns an errno value where a store or load would have
+/// killed the process, else 0. Before Linux 5.14 it does nothing and returns EINVAL.
+[[nodiscard]] int populate_for_writing(std::span<const std::byte> bytes) noexcept;
+[[nodiscard]] int populate_for_reading(std::span<const std::byte> bytes) noexcept;
+
+/// Whether the page at `address` is in memory.
+[[nodiscard]] bool page_in_memory(const std::byte* address) noexcept;
+
+}  // namespace memferry

@@ -1,0 +1,69 @@
+#include "memory/pool.hpp"
+
+#include <algorithm>
+
+#include "memory/pages.hpp"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
+namespace memferry {
+namespace {
+
+// Bounds the search in take().
+constexpr std::size_t kMaxIdleBlocks = 1024;
+
+// Lets AddressSanitizer see a use of pooled memory.
+void set_idle([[maybe_unused]] std::span<std::byte> pages, [[maybe_unused]] bool idle) noexcept {
+#ifdef __SANITIZE_ADDRESS__
+  (idle ? __asan_poison_memory_region : __asan_unpoison_memory_region)(pages.data(), pages.size());
+#endif
+}
+
+}  // namespace
+
+std::span<std::byte> PagePool::take(const Place& place, std::size_t size) {
+  const std::lock_guard lock(mutex_);
+  // The newest block is the likeliest to be in the CPU's cache.
+  const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const Block& block) {
+    return block.place == &place && block.pages.size() == size;
+  });
+  std::span<std::byte> pages;
+  if (found == idle_.rend()) {
+    shrink_to(idle_bytes_ - std::min<std::uint64_t>(idle_bytes_, size));
+    pages = map_pages(place, size);
+  } else {
+    pages = found->pages;
+    idle_.erase(std::next(found).base());
+    idle_bytes_ -= size;
+    set_idle(pages, false);
+  }
+  used_bytes_ += size;
+  return pages;
+}
+
+void PagePool::give_back(const Place& place, std::span<std::byte> pages) noexcept {
+  const std::lock_guard lock(mutex_);
+  // A forked child gives back what its parent's pool handed out.
+  used_bytes_ -= std::min<std::uint64_t>(used_bytes_, pages.size());
+  const std::uint64_t limit = std::max(kIdleFloor, used_bytes_);
+  if (pages.size() > limit) {
+    unmap_pages(pages);
+  } else {
+    set_idle(pages, true);
+    idle_.push_back({&place, pages});
+    idle_bytes_ += pages.size();
+  }
+  shrink_to(limit);
+}
+
+void PagePool::shrink_to(std::uint64_t idle_bytes) noexcept {
+  for (; idle_bytes_ > idle_bytes || idle_.size() > kMaxIdleBlocks; idle_.pop_front()) {
+    set_idle(idle_.front().pages, false);
+    unmap_pages(idle_.front().pages);
+    idle_bytes_ -= idle_.front().pages.size();
+  }
+}
+
+}  // namespace memferry

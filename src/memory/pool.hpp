@@ -1,0 +1,36 @@
+#pragma once
+
+#include <deque>
+#include <mutex>
+#include <span>
+
+#include "memferry/base/size.hpp"
+#include "memferry/topology/place.hpp"
+
+namespace memferry {
+
+/// Keeps freed pages for reuse, since fresh ones cost a fault and a clearing each. Invariants:
+///  - A miss frees as many idle bytes as it maps, so the pool never raises the peak of memory.
+///  - Idle bytes never exceed the larger of kIdleFloor and the bytes in use.
+class PagePool {
+ public:
+  static constexpr std::uint64_t kIdleFloor = 64 * MiB;
+
+  [[nodiscard]] std::span<std::byte> take(const Place& place, std::size_t size);
+  void give_back(const Place& place, std::span<std::byte> pages) noexcept;
+
+ private:
+  struct Block {
+    const Place* place;
+    std::span<std::byte> pages;
+  };
+
+  void shrink_to(std::uint64_t idle_bytes) noexcept;
+
+  std::mutex mutex_;        // Guards the rest.
+  std::deque<Block> idle_;  // Oldest first.
+  std::uint64_t idle_bytes_ = 0;
+  std::uint64_t used_bytes_ = 0;
+};
+
+}  // namespace memferry
