@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "memferry/base/error.hpp"
+#include "memferry/base/park.hpp"
+
+namespace memferry {
+
+namespace detail {
+class Job;
+}
+
+/// A copy under way. It keeps both ends alive, and may be dropped: the copy goes on. If an end has no
+/// owner, such as a raw span, dropping the ticket waits, as std::jthread does.
+/// Any thread may call the const members.
+class [[nodiscard]] Ticket {
+ public:
+  /// A ticket that is already done.
+  Ticket() noexcept = default;
+  Ticket(Ticket&&) noexcept = default;
+  Ticket& operator=(Ticket other) noexcept {
+    job_.swap(other.job_);
+    return *this;
+  }
+  ~Ticket() {
+    if (job_) release();
+  }
+
+  /// Whether the copy has ended, well or not.
+  [[nodiscard]] bool done() const noexcept { return !job_ || settle(Deadline{}); }
+
+  /// Sleeps until the copy ends, and throws its error if it has one. After that nothing touches either
+  /// end. After an error the destination's bytes are unspecified.
+  void wait() const {
+    if (job_) wait_until(kNever);
+  }
+
+  /// As wait(), but returns false if `deadline` comes first.
+  bool wait_until(Deadline deadline) const;
+
+  /// Asks the copy to stop, and returns at once. If it stops early, wait() throws ErrorKind::cancelled.
+  void cancel() const noexcept;
+
+  /// Calls `callback` once the copy has ended, with its error if any: here if it has, else on an engine's
+  /// thread, where it must neither block nor throw.
+  void on_done(std::function<void(const std::optional<Error>&)> callback) const;
+
+ private:
+  friend class Mover;
+  explicit Ticket(std::shared_ptr<detail::Job> job) noexcept : job_(std::move(job)) {}
+
+  [[nodiscard]] bool settle(Deadline deadline) const noexcept;
+  void release() noexcept;
+
+  std::shared_ptr<detail::Job> job_;
+};
+
+}  // namespace memferry

@@ -1,0 +1,198 @@
+#include "memferry/move/mover.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "memferry/memory/mapping.hpp"
+#include "memory/pages.hpp"
+#include "move/cpu/kernels.hpp"
+#include "move/relay.hpp"
+
+namespace memferry {
+namespace {
+
+// Below this, reading the process's memory map costs more than direct I/O could gain.
+constexpr std::uint64_t kRecogniseFrom = 8 * MiB;
+
+struct SharedMover {
+  Mover mover{{make_cpu_engine(), make_file_engine()}};
+};
+
+PerProcess<SharedMover> shared_mover;
+
+void require_writable(bool writable) {
+  if (!writable) throw Error::invalid("the destination is read-only");
+}
+
+void check(const Region& dst, const Region& src) {
+  if (dst.place == nullptr || src.place == nullptr) throw Error::invalid("a region has no place");
+  require_writable(dst.writable);
+  if (dst.size != src.size) {
+    throw Error::invalid("the destination has " + std::to_string(dst.size) + " bytes and the source " +
+                         std::to_string(src.size) + "; they must match");
+  }
+}
+
+void check(const ArrayView& dst, const ArrayView& src) {
+  require_writable(dst.writable);
+  for (const ArrayView* array : {&dst, &src}) {
+    const bool rows_fit =
+        array->rows.empty() || (!array->shape.empty() && array->rows.size() == array->shape[0]);
+    if (array->strides.size() != array->shape.size() || !rows_fit) {
+      throw Error::invalid("an array needs a stride for each axis, and a row number for each row or none");
+    }
+  }
+  if (dst.shape != src.shape || dst.item_size != src.item_size) {
+    throw Error::invalid("the destination and the source must have the same shape and item size");
+  }
+}
+
+bool overlap(const Region& one, const Region& other) {
+  const File* file = File::of(one);
+  const File* other_file = File::of(other);
+  const bool one_space = (one.place->addressable && other.place->addressable) ||
+                         (one.place == other.place && one.handle == other.handle) ||
+                         (file != nullptr && other_file != nullptr && file->same_as(*other_file));
+  const std::uint64_t start = detail::position_of(one), other_start = detail::position_of(other);
+  return one_space && start < other_start + other.size && other_start < start + one.size;
+}
+
+bool runs_inline(std::uint64_t bytes, const CopyOptions& options) {
+  return bytes <= kInlineCopyLimit && options.engine.empty() && options.after == nullptr;
+}
+
+bool worth_recognising(const Region& region) {
+  if (region.size < kRecogniseFrom || region.place != &host_place()) return false;
+  return !page_in_memory(region.address() + region.size / 2) ||
+         !page_in_memory(region.address() + region.size - 1);
+}
+
+// The same bytes as a range of the file that is mapped there, or else `region` itself.
+Region as_file(const Region& region, File::Access access, bool always) {
+  if (!region.place->addressable || !(always || worth_recognising(region))) return region;
+  const std::span bytes(region.address(), region.size);
+  const auto mapping = FileMapping::find(bytes, access);
+  if (!mapping || !(access == File::Access::read ? mapping->file_holds(bytes) : mapping->shared()))
+    return region;
+  // A write would silently lengthen a file that was cut short.
+  mapping->file().require_size(mapping->extent_of(bytes).end());
+  return mapping->file().region(mapping->extent_of(bytes));
+}
+
+Region whole(const ArrayView& array) {
+  return {&host_place(), array.data, 0, array.size_bytes(), array.writable, array.owner};
+}
+
+}  // namespace
+
+Mover::Mover(std::vector<std::shared_ptr<Engine>> engines)
+    : router_(std::make_unique<detail::Router>(std::move(engines))) {}
+
+Mover::~Mover() = default;
+
+Mover& Mover::shared() { return shared_mover.get().mover; }
+
+std::span<const std::shared_ptr<Engine>> Mover::engines() const noexcept { return router_->engines(); }
+
+std::vector<std::string> Mover::route(const Place& dst, const Place& src) const {
+  std::vector<std::string> names;
+  for (const std::size_t engine : router_->route(Operation::copy, dst, src, router_->choose({}))) {
+    names.emplace_back(engines()[engine]->name());
+  }
+  return names;
+}
+
+Ticket Mover::copy(const Region& dst, const Region& src, const CopyOptions& options) {
+  check(dst, src);
+  if (dst.place->addressable && src.place->addressable && runs_inline(dst.size, options)) {
+    if (dst.size != 0) std::memmove(dst.address(), src.address(), dst.size);
+    return {};
+  }
+  Transfer transfer{dst, src};
+  // What a mapping holds can be judged only when nothing before this copy is still writing to it.
+  if (!overlap(dst, src) && (options.after == nullptr || options.after->done())) {
+    const detail::EngineSet allowed = router_->choose(options.engine);
+    const bool only_as_file = router_->route(Operation::copy, *dst.place, *src.place, allowed).empty();
+    if (!router_->route(Operation::copy, host_place(), file_place(), allowed).empty()) {
+      transfer = {as_file(dst, File::Access::read_write, only_as_file),
+                  as_file(src, File::Access::read, only_as_file)};
+    }
+  }
+  const Operation operation = overlap(transfer.dst, transfer.src) ? Operation::move : Operation::copy;
+  return start({operation, {transfer}}, {dst.owner, src.owner}, options);
+}
+
+Ticket Mover::copy(std::vector<Transfer> transfers, const CopyOptions& options) {
+  for (const Transfer& transfer : transfers) check(transfer.dst, transfer.src);
+  return start({.transfers = std::move(transfers)}, {}, options);
+}
+
+Ticket Mover::copy(const ArrayView& dst, const ArrayView& src, const CopyOptions& options) {
+  check(dst, src);
+  Layout layout = Layout::between(dst, src);
+  if (layout.axes.empty() || dst.size_bytes() == 0) return copy(whole(dst), whole(src), options);
+  if (overlap(Region::of(dst.hull()), Region::of(src.hull()))) {
+    const Buffer buffer(host_place(), src.size_bytes());
+    const ArrayView between{buffer.data(), src.item_size,
+                            src.shape,     ArrayView::packed_strides(src.shape, src.item_size),
+                            true,          buffer.region().owner};
+    // The caller's ticket answers for both steps, so only it waits for a source that is lent.
+    ArrayView source = src;
+    source.owner = between.owner;
+    const Ticket first = copy(between, source, options);
+    Batch second{Operation::strided, {{whole(dst), whole(between)}}};
+    second.layout = std::make_shared<Layout>(Layout::between(dst, between));
+    return start(std::move(second), {src.owner}, {options.engine, &first});
+  }
+  if (runs_inline(dst.size_bytes(), options)) {
+    copy_strided(layout, dst.data, src.data, {0, dst.size_bytes()});
+    return {};
+  }
+  Batch work{Operation::strided, {{whole(dst), whole(src)}}};
+  work.layout = std::make_shared<Layout>(std::move(layout));
+  return start(std::move(work), {}, options);
+}
+
+Ticket Mover::fill(const Region& dst, std::byte value, const CopyOptions& options) {
+  check(dst, dst);
+  if (dst.place->addressable && runs_inline(dst.size, options)) {
+    std::fill_n(dst.address(), dst.size, value);
+    return {};
+  }
+  return start({Operation::fill, {{dst, dst}}, value}, {}, options);
+}
+
+Ticket Mover::start(Batch work, std::vector<std::shared_ptr<const void>> owners, const CopyOptions& options) {
+  const detail::EngineSet allowed = router_->choose(options.engine);
+  std::erase_if(work.transfers, [](const Transfer& transfer) { return transfer.dst.size == 0; });
+  router_->require_routes(work, allowed);
+  for (Transfer& transfer : work.transfers) {
+    for (Region* region : {&transfer.dst, &transfer.src}) {
+      // A batch mostly alternates between two owners.
+      auto owner = std::exchange(region->owner, nullptr);
+      const auto recent = std::span(owners).last(std::min<std::size_t>(2, owners.size()));
+      const auto same = [&](const auto& kept) {
+        return !kept.owner_before(owner) && !owner.owner_before(kept);
+      };
+      if (std::ranges::none_of(recent, same)) owners.push_back(std::move(owner));
+    }
+  }
+  auto job = std::make_shared<detail::Job>(std::move(owners));
+  work.stop = job->stop().get_token();
+  detail::Router* router = router_.get();
+  const detail::Done finish = [job, router](const detail::Result& result) {
+    job->finish(result);
+    router->job_ended();
+  };
+  router->job_began();
+  if (options.after == nullptr) {
+    router->run(std::move(work), allowed, finish);
+  } else {
+    options.after->on_done([=, work = std::move(work)](const detail::Result& before) mutable {
+      before ? finish(before) : router->run(std::move(work), allowed, finish);
+    });
+  }
+  return Ticket(std::move(job));
+}
+
+}  // namespace memferry

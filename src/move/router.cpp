@@ -1,0 +1,189 @@
+#include "move/router.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "memferry/base/trace.hpp"
+#include "move/relay.hpp"
+
+namespace memferry::detail {
+namespace {
+
+std::pair<const Place*, const Place*> places_of(const Transfer& transfer) {
+  return {transfer.dst.place, transfer.src.place};
+}
+
+// The work's settings, for other transfers.
+Batch like(const Batch& work, std::vector<Transfer> transfers) {
+  return {work.operation, std::move(transfers), work.fill, work.layout, work.stop};
+}
+
+// Cuts fall on multiples of `piece` in the file or device, whose transfers must be aligned.
+std::vector<Transfer> split(std::vector<Transfer> transfers, std::uint64_t piece) {
+  const auto fits = [&](const Transfer& transfer) { return transfer.dst.size <= piece; };
+  if (std::ranges::all_of(transfers, fits)) return transfers;
+  std::vector<Transfer> pieces;
+  for (const Transfer& whole : transfers) {
+    const std::uint64_t origin = whole.src.place->addressable ? whole.dst.offset : whole.src.offset;
+    for (std::uint64_t at = 0, size = 0; at < whole.dst.size; at += size) {
+      size = fits(whole) ? whole.dst.size : std::min(piece - (origin + at) % piece, whole.dst.size - at);
+      pieces.push_back({whole.dst.borrow(at, size), whole.src.borrow(at, size)});
+    }
+  }
+  return pieces;
+}
+
+// Calls `done` with the first error, once it has been called `count` times itself.
+Done join(std::size_t count, const Done& done) {
+  struct Parts {
+    std::mutex mutex;
+    std::size_t left = 0;
+    Result first_error;
+  };
+  auto parts = std::make_shared<Parts>();
+  parts->left = count;
+  return [parts, done](const Result& result) {
+    std::unique_lock lock(parts->mutex);
+    if (!parts->first_error) parts->first_error = result;
+    if (--parts->left != 0) return;
+    lock.unlock();
+    done(parts->first_error);
+  };
+}
+
+Completion traced(const Engine& engine, const Batch& batch, Completion done) {
+  if (!trace::enabled()) return done;
+  std::uint64_t bytes = 0;
+  for (const Transfer& transfer : batch.transfers) bytes += transfer.dst.size;
+  const auto [dst, src] = places_of(batch.transfers.front());
+  return [track = "copy: " + std::string(engine.name()), name = src->name + " to " + dst->name, bytes,
+          begin = Clock::now(), done = std::move(done)](Outcome outcome) {
+    trace::record(track, name, begin, Clock::now(), bytes);
+    done(std::move(outcome));
+  };
+}
+
+}  // namespace
+
+Error cancelled_error() { return {ErrorKind::cancelled, "the copy was cancelled"}; }
+
+Router::Router(std::vector<std::shared_ptr<Engine>> engines) : engines_(std::move(engines)) {
+  if (engines_.size() > available_.size()) throw Error::invalid("a Mover takes at most 64 engines");
+  for (std::size_t i = 0; i < engines_.size(); ++i) available_[i] = !engines_[i]->why_unavailable();
+}
+
+Router::~Router() {
+  std::unique_lock lock(mutex_);
+  idle_.wait(lock, [&] { return jobs_ == 0; });
+}
+
+void Router::job_began() {
+  const std::lock_guard lock(mutex_);
+  ++jobs_;
+}
+
+void Router::job_ended() {
+  // Under the lock, since the destructor may run as soon as that is free.
+  const std::lock_guard lock(mutex_);
+  if (--jobs_ == 0) idle_.notify();
+}
+
+EngineSet Router::choose(std::string_view name) const {
+  if (name.empty()) return available_;
+  std::string names;
+  for (std::size_t i = 0; i < engines_.size(); ++i) {
+    names += (i == 0 ? "" : ", ") + std::string(engines_[i]->name());
+    if (engines_[i]->name() != name) continue;
+    if (available_[i]) return EngineSet().set(i);
+    throw Error(ErrorKind::unavailable,
+                "the " + std::string(name) + " engine cannot run here: " +
+                    engines_[i]->why_unavailable().value_or("it was missing at start"));
+  }
+  throw Error(ErrorKind::unavailable, "no engine is named '" + std::string(name) + "'; there are " + names);
+}
+
+std::optional<std::size_t> Router::one_hop(Operation operation, const Place& dst, const Place& src,
+                                           EngineSet allowed) const {
+  for (std::size_t i = 0; i < engines_.size(); ++i) {
+    if (allowed[i] && engines_[i]->serves(operation, dst, src)) return i;
+  }
+  return std::nullopt;
+}
+
+std::vector<std::size_t> Router::route(Operation operation, const Place& dst, const Place& src,
+                                       EngineSet allowed) const {
+  if (const auto engine = one_hop(operation, dst, src, allowed)) return {*engine};
+  const auto out = one_hop(Operation::copy, dst, host_place(), allowed);
+  if (!out || operation == Operation::strided) return {};
+  if (operation == Operation::fill) return {*out};
+  if (const auto in = one_hop(Operation::copy, host_place(), src, allowed)) return {*in, *out};
+  return {};
+}
+
+void Router::require_routes(const Batch& work, EngineSet allowed) const {
+  std::pair<const Place*, const Place*> checked;
+  for (const Transfer& transfer : work.transfers) {
+    if (std::exchange(checked, places_of(transfer)) == places_of(transfer)) continue;
+    const auto [dst, src] = checked;
+    if (!route(work.operation, *dst, *src, allowed).empty()) continue;
+    const bool another_could = !route(work.operation, *dst, *src, available_).empty();
+    throw Error(ErrorKind::unavailable,
+                (another_could ? "the engine asked for cannot do" : "no engine can do") +
+                    (" this copy from " + src->name) + " to " + dst->name +
+                    (another_could ? "; leave the choice to memferry" : ""));
+  }
+}
+
+void Router::run(Batch work, EngineSet allowed, const Done& done) noexcept {
+  auto& transfers = work.transfers;
+  if (transfers.empty()) return done(std::nullopt);
+  const auto differ = [](const Transfer& one, const Transfer& other) {
+    return places_of(one) != places_of(other);
+  };
+  const auto others = std::partition(transfers.begin() + 1, transfers.end(), [&](const Transfer& transfer) {
+    return !differ(transfer, transfers.front());
+  });
+  if (others == transfers.end()) return run_between_two_places(std::move(work), allowed, done);
+  Batch rest = like(work, {others, transfers.end()});
+  transfers.erase(others, transfers.end());
+  const Done both = join(2, done);
+  run_between_two_places(std::move(work), allowed, both);
+  run(std::move(rest), allowed, both);
+}
+
+void Router::run_between_two_places(Batch work, EngineSet allowed, const Done& done) noexcept {
+  if (work.stop.stop_requested()) return done(cancelled_error());
+  const auto [dst, src] = places_of(work.transfers.front());
+  try {
+    if (const auto engine = one_hop(work.operation, *dst, *src, allowed)) {
+      submit(*engine, std::move(work), allowed, done);
+    } else {
+      relay(*this, std::move(work), allowed, done);
+    }
+  } catch (const Error& error) {
+    done(error);
+  } catch (const std::bad_alloc&) {
+    done(Error::system(ENOMEM, "cannot start a copy"));
+  }
+}
+
+void Router::submit(std::size_t engine, Batch work, EngineSet allowed, const Done& done) {
+  if (work.operation != Operation::move) {
+    work.transfers = split(std::move(work.transfers), engines_[engine]->piece_size());
+  }
+  allowed.reset(engine);
+  Completion completion = [this, settings = like(work, {}), allowed, done](Outcome outcome) {
+    if (outcome.left.empty()) return done(std::nullopt);
+    const auto [dst, src] = places_of(outcome.left.front());
+    // A move that stopped halfway has overwritten part of its source.
+    if (!outcome.error || settings.operation == Operation::move ||
+        route(settings.operation, *dst, *src, allowed).empty()) {
+      return done(outcome.error.value_or(cancelled_error()));
+    }
+    run(like(settings, std::move(outcome.left)), allowed, done);
+  };
+  completion = traced(*engines_[engine], work, std::move(completion));
+  engines_[engine]->submit(std::move(work), std::move(completion));
+}
+
+}  // namespace memferry::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <bitset>
+#include <mutex>
+
+#include "memferry/move/engine.hpp"
+#include "move/job.hpp"
+
+namespace memferry::detail {
+
+/// Which of a Router's engines some work may use.
+using EngineSet = std::bitset<64>;
+
+/// Takes work of any size between any places to engines, and again to others when one fails.
+class Router {
+ public:
+  explicit Router(std::vector<std::shared_ptr<Engine>> engines);
+
+  /// Waits until each job that began has ended.
+  ~Router();
+
+  [[nodiscard]] std::span<const std::shared_ptr<Engine>> engines() const noexcept { return engines_; }
+
+  /// The engine of that name, or all that can run if it is empty. Throws ErrorKind::unavailable.
+  [[nodiscard]] EngineSet choose(std::string_view name) const;
+
+  /// The indexes of the engines on the way: one, two with staging between them, or none.
+  [[nodiscard]] std::vector<std::size_t> route(Operation operation, const Place& dst, const Place& src,
+                                               EngineSet allowed) const;
+
+  /// Throws ErrorKind::unavailable unless every transfer of `work` has a route.
+  void require_routes(const Batch& work, EngineSet allowed) const;
+
+  /// Does `work`, then calls `done` once. Requires routes.
+  void run(Batch work, EngineSet allowed, const Done& done) noexcept;
+
+  void job_began();
+  void job_ended();
+
+ private:
+  [[nodiscard]] std::optional<std::size_t> one_hop(Operation operation, const Place& dst, const Place& src,
+                                                   EngineSet allowed) const;
+  void run_between_two_places(Batch work, EngineSet allowed, const Done& done) noexcept;
+  void submit(std::size_t engine, Batch work, EngineSet allowed, const Done& done);
+
+  std::vector<std::shared_ptr<Engine>> engines_;
+  EngineSet available_;
+  std::mutex mutex_;
+  Condition idle_;
+  std::size_t jobs_ = 0;  // Guarded by mutex_.
+};
+
+[[nodiscard]] Error cancelled_error();
+
+}  // namespace memferry::detail

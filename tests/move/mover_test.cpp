@@ -1,0 +1,259 @@
+#include <hwy/targets.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include <array>
+#include <thread>
+#include <utility>
+
+#include "move/conformance.hpp"
+#include "move/cpu/kernels.hpp"
+#include "move/file/plan.hpp"
+#include "support/files.hpp"
+
+namespace memferry::testing {
+namespace {
+
+using Names = std::vector<std::string>;
+
+TEST(Mover, CopiesSmallSpansInline) {
+  std::array<int, 4> numbers{1, 2, 3, 4};
+  EXPECT_TRUE(copy(std::span(numbers).last(3), std::span(numbers).first(3)).done());
+  EXPECT_EQ(numbers, (std::array{1, 1, 2, 3}));
+}
+
+TEST(Mover, RefusesBadArgumentsAtOnce) {
+  const Bytes source(10);
+  Bytes small(9), fitting(10);
+  const Region vault = vault_site().store(source);
+  EXPECT_TRUE(fails(ErrorKind::invalid_argument, "has 9 bytes and the source 10",
+                    [&] { (void)copy(small, source); }));
+  EXPECT_TRUE(fails(ErrorKind::invalid_argument, "read-only",
+                    [&] { (void)copy(Region::of(std::span(source)), vault); }));
+  EXPECT_TRUE(
+      fails(ErrorKind::unavailable, "there are cpu, file", [&] { (void)copy(fitting, source, {"cpi"}); }));
+  EXPECT_TRUE(
+      fails(ErrorKind::unavailable, "engine asked for", [&] { (void)copy(fitting, source, {"file"}); }));
+  EXPECT_TRUE(fails(ErrorKind::unavailable, "from vault:0",
+                    [&] { (void)copy(Region::of(std::span(fitting)), vault); }));
+}
+
+TEST(Mover, RelaysBetweenPlacesThatNoEngineJoins) {
+  Mover mover({make_file_engine(), make_vault_engine()});
+  const Bytes bytes = random_bytes(21 * MiB + 1, 1);
+  const Region src = file_site(true).store(bytes), dst = vault_site().store(Bytes(bytes.size()));
+  EXPECT_EQ(mover.route(*dst.place, *src.place), (Names{"file", "vault"}));
+  mover.copy(dst, src).wait();
+  EXPECT_TRUE(same_bytes(vault_site().load(dst), bytes));
+
+  Mover broken({make_file_engine(), failing_after(9 * MiB, make_vault_engine())});
+  EXPECT_TRUE(fails(ErrorKind::io, "stand-in broke", [&] { broken.copy(dst, src).wait(); }));
+}
+
+TEST(Mover, TakesOneBatchOverSeveralRoutes) {
+  Mover mover({make_cpu_engine(), make_file_engine(), make_vault_engine()});
+  const Bytes bytes = random_bytes(6000, 1);
+  const std::array sources{host_site().store(bytes), file_site(true).store(bytes), vault_site().store(bytes)};
+  const Buffer dst("local", 6000);
+  std::vector<Transfer> batch;
+  for (std::uint64_t at = 0; at < 6000; at += 500) {
+    batch.push_back({dst.region().slice(at, 500), sources.at(at / 500 % 3).slice(at, 500)});
+  }
+  mover.copy(batch).wait();
+  EXPECT_TRUE(same_bytes(dst.span(), bytes));
+}
+
+TEST(Ticket, KeepsBothEndsAliveUntilTheCopyEnds) {
+  Event open;
+  Mover mover({held_until(open, make_cpu_engine())});
+  Region dst = host_site().store(Bytes(2 * MiB)), src = host_site().store(Bytes(2 * MiB));
+  const std::weak_ptr dst_owner = dst.owner, src_owner = src.owner;
+  const Ticket ticket = mover.copy(std::exchange(dst, {}), std::exchange(src, {}));
+  EXPECT_FALSE(ticket.wait_until(Clock::now() + std::chrono::milliseconds(1)));
+  EXPECT_FALSE(dst_owner.expired() || src_owner.expired());
+  open.set();
+  ticket.wait();
+  EXPECT_TRUE(dst_owner.expired() && src_owner.expired());
+}
+
+TEST(Ticket, ForRawSpansWaitsWhenDropped) {
+  const Bytes src = random_bytes(32 * MiB, 1);
+  Bytes dst(src.size());
+  (void)copy(dst, src);
+  EXPECT_EQ(dst.back(), src.back());
+  EXPECT_TRUE(same_bytes(dst, src));
+}
+
+TEST(Ticket, PassesAFailureDownALongChain) {
+  Event open;
+  Mover mover({held_until(open, make_cpu_engine())});
+  const Buffer one("local", 8), other("local", 8);
+  const Ticket first = mover.copy(one.region(), other.region(), {"cpu"});
+  Ticket last = mover.copy(one.region(), other.region(), {.after = &first});
+  for (int i = 0; i < 50'000; ++i) last = mover.copy(one.region(), other.region(), {.after = &last});
+  first.cancel();
+  open.set();
+  EXPECT_TRUE(fails(ErrorKind::cancelled, "cancelled", [&] { last.wait(); }));
+}
+
+TEST(Ticket, FromBeforeAForkFailsInTheChildAndEndsInTheParent) {
+  Event open;
+  Mover mover({held_until(open, make_cpu_engine())});
+  const Buffer one("local", 2 * MiB), other("local", 2 * MiB);
+  const Ticket ticket = mover.copy(one.region(), other.region());
+  EXPECT_TRUE(holds_in_child([&] { return fails(ErrorKind::cancelled, "fork", [&] { ticket.wait(); }); }));
+  open.set();
+  ticket.wait();
+}
+
+TEST(Mover, ReadsAndWritesColdMappingsPastThePageCache) {
+  const TempDir dir;
+  const Bytes bytes = random_bytes(16 * MiB, 1);
+  const Mapped src(dir.write("src", bytes)), dst(dir.write("dst", Bytes(bytes.size())));
+  Bytes middle(bytes.size());
+  copy(middle, src.bytes()).wait();
+  copy(dst.bytes(), middle).wait();
+  EXPECT_EQ(src.resident_bytes() + dst.resident_bytes(), 0U);
+  EXPECT_TRUE(same_bytes(dst.bytes(), bytes));
+}
+
+TEST(Mover, ReadsChangedPrivatePagesAsMemory) {
+  const TempDir dir;
+  Bytes bytes = random_bytes(16 * MiB, 1), copied(bytes.size());
+  const Mapped src(dir.write("src", bytes), MAP_PRIVATE);
+  src.bytes()[5] = bytes[5] = ~bytes[5];
+  copy(copied, src.bytes()).wait();
+  EXPECT_TRUE(same_bytes(copied, bytes));
+}
+
+// A random view of `storage`: axes permuted, stepped and reversed.
+ArrayView random_view(Bytes& storage, const std::vector<std::uint64_t>& shape, std::uint64_t item_size,
+                      std::mt19937_64& random) {
+  ArrayView view{storage.data() + random() % 64, item_size, shape, std::vector<std::int64_t>(3), true};
+  std::array<std::size_t, 3> axes{2, 1, 0};
+  if (random() % 2 == 0) std::ranges::shuffle(axes, random);
+  auto stride = static_cast<std::int64_t>(item_size);
+  for (const std::size_t axis : axes) {
+    if (random() % 4 == 0) stride *= 2;
+    const bool reversed = random() % 5 == 0;
+    view.strides[axis] = reversed ? -stride : stride;
+    if (reversed) view.data += stride * (shape[axis] - 1);
+    stride *= static_cast<std::int64_t>(shape[axis]);
+  }
+  if (random() % 3 == 0) {
+    for (std::uint64_t row = 0; row < shape[0]; ++row) view.rows.push_back(row);
+    std::ranges::shuffle(view.rows, random);
+  }
+  return view;
+}
+
+std::int64_t offset_of(const ArrayView& view, const Bytes& storage, std::uint64_t element) {
+  const std::uint64_t row = element / view.shape[2] / view.shape[1];
+  const std::array index{view.rows.empty() ? row : view.rows[row], element / view.shape[2] % view.shape[1],
+                         element % view.shape[2]};
+  std::int64_t offset = view.data - storage.data();
+  for (std::size_t axis = 0; axis < 3; ++axis)
+    offset += static_cast<std::int64_t>(index.at(axis)) * view.strides[axis];
+  return offset;
+}
+
+TEST(Mover, StridedCopiesEqualAPlainLoop) {
+  std::mt19937_64 random(3);
+  for (int round = 0; round < 300; ++round) {
+    // Every fiftieth is large enough to be split in the middle of a run.
+    const std::vector<std::uint64_t> shape{round % 50 == 0 ? 2500 : 1 + random() % 9,
+                                           round % 50 == 0 ? 7 : 1 + random() % 4,
+                                           round % 50 == 0 ? 11 : 1 + random() % 6};
+    const std::uint64_t item_size = round % 50 == 0 ? 13 : std::array{1, 2, 3, 4, 8, 16}.at(random() % 6);
+    const std::uint64_t count = shape[0] * shape[1] * shape[2];
+    Bytes from = random_bytes(8 * count * item_size + 64, round), apart(from.size());
+    Bytes& to = round % 3 == 0 ? from : apart;
+    const ArrayView dst = random_view(to, shape, item_size, random),
+                    src = random_view(from, shape, item_size, random);
+    Bytes expected = to;
+    for (std::uint64_t i = 0; i < count; ++i) {
+      std::memcpy(&expected[offset_of(dst, to, i)], &from[offset_of(src, from, i)], item_size);
+    }
+    Mover::shared().copy(dst, src, {round % 2 == 0 ? "cpu" : ""}).wait();
+    ASSERT_TRUE(same_bytes(to, expected)) << "round " << round;
+  }
+}
+
+TEST(CpuKernels, AreRightOnEveryInstructionSet) {
+  const Bytes src = random_bytes(70'000, 1);
+  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    for (std::size_t size = 0; size < 60'000; size += size < 200 ? 1 : 4999) {
+      Bytes got(size + 200), want = got;
+      copy_non_temporal(&got[size % 67], &src[size % 61], size);
+      std::memcpy(&want[size % 67], &src[size % 61], size);
+      ASSERT_TRUE(same_bytes(got, want)) << hwy::TargetName(target);
+      fill_non_temporal(&got[size % 71], std::byte{3}, size);
+      std::memset(&want[size % 71], 3, size);
+      ASSERT_TRUE(same_bytes(got, want)) << hwy::TargetName(target);
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+TEST(FileEngine, MergesNeighbouringRanges) {
+  const Region file = file_site(true).store(Bytes(4 * MiB)), memory = Buffer("local", MiB).region();
+  std::vector<Transfer> batch{{memory.slice(0, 10), file.slice(3 * MiB, 10)}};
+  for (std::uint64_t i = 100; i > 0; --i)
+    batch.push_back({memory.slice(i * 100, 100), file.slice(i * 1000, 100)});
+  EXPECT_EQ(file_engine::plan(batch).size(), 2U);
+}
+
+TEST(FileEngine, ReportsAFileCutShort) {
+  for (const bool io_uring : {true, false}) {
+    for (const bool cold : {true, false}) {
+      Mover mover({make_file_engine({io_uring})});
+      const Region file = file_site(cold).store(Bytes(6 * MiB));
+      ASSERT_EQ(ftruncate(File::of(file)->descriptor(), 6 * MiB - 1), 0);
+      EXPECT_TRUE(fails(ErrorKind::io, "cut short",
+                        [&] { mover.copy(Buffer("local", 6 * MiB).region(), file).wait(); }));
+    }
+  }
+}
+
+TEST(FileEngine, SurvivesForksDuringReads) {
+  const Bytes bytes = random_bytes(16 * MiB, 1);
+  const Region file = file_site(true).store(bytes);
+  for (int round = 0; round < 5; ++round) {
+    const Buffer buffer("local", bytes.size());
+    const Ticket ticket = copy(buffer.region(), file);
+    EXPECT_TRUE(holds_in_child([] { return true; }));
+    ticket.wait();
+    EXPECT_TRUE(same_bytes(buffer.span(), bytes));
+  }
+}
+
+// As Docker's default profile does.
+bool forbid(std::uint32_t system_call) {
+  std::array<sock_filter, 4> steps{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, system_call, 0, 1),
+                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+  const sock_fprog program{steps.size(), steps.data()};
+  return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+         prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0;
+}
+
+TEST(FileEngine, UsesThreadsWhereIoUringIsForbidden) {
+  const Bytes bytes = random_bytes(3 * MiB, 1);
+  const Region file = file_site(true).store(bytes);
+  for (const std::uint32_t system_call : {SYS_io_uring_setup, SYS_io_uring_enter}) {
+    EXPECT_TRUE(holds_in_child([&] {
+      if (!forbid(system_call) || !forbid(SYS_mbind) || !forbid(SYS_move_pages)) return false;
+      const Buffer buffer("fast", bytes.size());
+      copy(buffer.region(), file).wait();
+      return same_bytes(buffer.span(), bytes) &&
+             Mover::shared().engines()[1]->description().find("not permitted") != std::string::npos;
+    }));
+  }
+}
+
+}  // namespace
+}  // namespace memferry::testing
