@@ -1,0 +1,204 @@
+#include "cache/tile_source.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "cache/read_geometry.hpp"
+#include "memferry/memory/where.hpp"
+#include "memferry/move/mover.hpp"
+#include "memferry/topology/machine.hpp"
+#include "memory/pages.hpp"
+
+namespace memferry {
+namespace {
+
+// What the Mover and the file engine keep for each run in flight.
+constexpr std::uint64_t kBookkeepingPerRun = 384;
+
+// A read of its own takes about as long as this many more bytes in another.
+constexpr std::uint64_t kWorkPerRun = 16 * KiB;
+
+std::span<const std::byte> run_in_source(const ArrayView& part, const ReadGeometry& geometry,
+                                         std::uint64_t run) {
+  return {part.data + geometry.runs.offsets_of(run).src - geometry.lead, geometry.runs.run};
+}
+
+// Packed, with the axes in the source's order, so that the copy has long runs.
+std::vector<std::int64_t> packed_like(const ArrayView& part) {
+  std::vector<std::size_t> axes(part.shape.size());
+  std::iota(axes.rbegin(), axes.rend(), 0);
+  if (part.rows.empty()) {
+    std::ranges::stable_sort(axes, {}, [&](std::size_t axis) { return std::abs(part.strides[axis]); });
+  }
+  std::vector<std::int64_t> strides(axes.size());
+  std::uint64_t stride = part.item_size;
+  for (const std::size_t axis : axes) {
+    strides[axis] = static_cast<std::int64_t>(stride);
+    stride *= part.shape[axis];
+  }
+  return strides;
+}
+
+const Place& place_of_tiles(const std::string& name) {
+  const Place& place = find_place(name.empty() ? "local" : name);
+  if (!place.addressable)
+    throw Error::invalid("tiles cannot go to " + place.name + "; name a place in memory");
+  return place;
+}
+
+}  // namespace
+
+ArrayView rows_of(const ArrayView& array, Rows rows) {
+  ArrayView part{array.data, array.item_size, array.shape, array.strides, array.writable, array.owner};
+  part.shape[0] = rows.count();
+  if (!array.rows.empty()) {
+    const auto numbers = std::span(array.rows).subspan(rows.start, rows.count());
+    part.rows.assign(numbers.begin(), numbers.end());
+  } else if (part.size_bytes() != 0) {
+    part.data += static_cast<std::int64_t>(rows.start) * array.strides[0];
+  }
+  return part;
+}
+
+TileSource::TileSource(ArrayView array, const StreamOptions& options)
+    : array_(std::move(array)),
+      place_(place_of_tiles(options.to)),
+      place_was_named_(!options.to.empty()),
+      gathers_(std::holds_alternative<std::vector<std::uint64_t>>(options.order)),
+      reorders_(!std::holds_alternative<std::monostate>(options.order)) {
+  array_.writable = array_.writable && options.write_back;
+  always_copies_ = options.copy || gathers_ || writes_back();
+  mapping_ = FileMapping::find(array_.hull(), writes_back() ? File::Access::read_write : File::Access::read);
+  if (!mapping_) return;
+  alignment_ = direct_alignment(mapping_->file());
+  fits_page_cache_ = array_.hull().size() < Machine::current().available_memory() / 2;
+}
+
+TileSource::Cost TileSource::cost(std::uint64_t row_count) const {
+  ArrayView part = rows_of(array_, {0, row_count});
+  const std::uint64_t bytes = part.size_bytes();
+  if (bytes == 0) return {};
+  if (gathers_) part.rows = {0};  // Only their presence shapes the geometry.
+  const std::uint64_t row_numbers = gathers_ ? 2 * sizeof(std::uint64_t) * row_count : 0;
+  // A page's rounding is too little to refuse a small budget for.
+  const auto footprint = [](std::uint64_t size) { return size < kPadFrom ? size : Buffer::footprint(size); };
+  if (!mapping_) return {footprint(bytes) + row_numbers, bytes};
+  const ReadGeometry geometry(part, alignment_);
+  const std::uint64_t size = std::max(bytes, geometry.buffer_size);
+  const std::uint64_t more_runs = geometry.runs.run_count() - 1;
+  // The runs of a tile in Fortran order get longer, not more, with its rows: so aim for long ones.
+  const std::uint64_t work = geometry.rows_share_runs && more_runs != 0
+                                 ? std::min(size, 16 * geometry.runs.run)
+                                 : size + more_runs * kWorkPerRun;
+  return {footprint(size) + row_numbers + (size < kPadFrom ? 0 : more_runs * kBookkeepingPerRun), work};
+}
+
+void TileSource::require_in_file(const ArrayView& part) const {
+  if (mapping_ && part.size_bytes() != 0)
+    mapping_->file().require_size(mapping_->extent_of(part.hull()).end());
+}
+
+bool TileSource::should_read_file(const ArrayView& part, const ReadGeometry& geometry) const {
+  const std::uint64_t count = geometry.runs.run_count();
+  // Other tiles need the rest of these pages, so only the page cache avoids reading them many times.
+  const bool shares_pages =
+      geometry.runs.run < page_size() && (reorders_ || (count > 1 && geometry.rows_share_runs));
+  if (shares_pages && fits_page_cache_) return false;
+  for (std::uint64_t run = 0; !mapping_->shared() && run < count; ++run) {
+    if (!mapping_->file_holds(run_in_source(part, geometry, run))) return false;
+  }
+  for (std::uint64_t run = 0; run < count; run += count / 8 + 1) {
+    if (!mapping_->file().resident(mapping_->extent_of(run_in_source(part, geometry, run)))) return true;
+  }
+  // Unlike a load from the mapping, a read survives the file being cut short meanwhile.
+  return always_copies_ && !gathers_ && geometry.runs.run >= page_size();
+}
+
+TileSource::Loaded TileSource::load(ArrayView part, StreamStats& stats) const {
+  const std::uint64_t bytes = part.size_bytes();
+  if (bytes == 0) {
+    part.rows.clear();
+    return {part, part, {}};
+  }
+  require_in_file(part);
+  if (mapping_) {
+    if (const ReadGeometry geometry(part, alignment_); should_read_file(part, geometry)) {
+      stats.bytes_read += geometry.runs.run * geometry.runs.run_count();
+      return read_file(std::move(part), geometry);
+    }
+  }
+  if (!always_copies_ && (!place_was_named_ || lies_at(part.hull(), place_))) {
+    stats.bytes_in_place += bytes;
+    return {part, part, {}};
+  }
+  stats.bytes_copied += bytes;
+  return copy_memory(std::move(part));
+}
+
+TileSource::Loaded TileSource::read_file(ArrayView part, const ReadGeometry& geometry) const {
+  File& file = mapping_->file();
+  const Buffer buffer(place_, geometry.buffer_size);
+  const auto extent_of_run = [&](std::uint64_t run) {
+    return mapping_->extent_of(run_in_source(part, geometry, run));
+  };
+  const std::uint64_t skew = geometry.skewed ? extent_of_run(0).offset % alignment_ : 0;
+  std::vector<Transfer> transfers(geometry.runs.run_count());
+  for (std::uint64_t run = 0; run < transfers.size(); ++run) {
+    const Extent wanted = extent_of_run(run);
+    const Extent read = geometry.padded ? widened(file, wanted) : wanted;
+    const std::uint64_t position = skew + geometry.runs.offsets_of(run).dst - (wanted.offset - read.offset);
+    transfers[run] = {buffer.region().slice(position, read.size), file.region(read)};
+  }
+  ArrayView tile{buffer.data() + skew + geometry.lead,
+                 part.item_size,
+                 part.shape,
+                 geometry.strides,
+                 part.writable,
+                 buffer.region().owner};
+  return {std::move(part), std::move(tile), Mover::shared().copy(std::move(transfers))};
+}
+
+TileSource::Loaded TileSource::copy_memory(ArrayView part) const {
+  const Buffer buffer(place_, part.size_bytes());
+  ArrayView tile{buffer.data(), part.item_size, part.shape, packed_like(part), true, buffer.region().owner};
+  Ticket ticket = Mover::shared().copy(tile, part);
+  tile.writable = part.writable;
+  return {std::move(part), std::move(tile), std::move(ticket)};
+}
+
+void TileSource::check_still_there(const Loaded& loaded) const {
+  if (loaded.tile.data == loaded.part.data) require_in_file(loaded.part);
+}
+
+// A store into a hole of a mapped file on a full disk would be SIGBUS.
+void TileSource::reserve_disk_space(const ArrayView& part) const {
+  const ReadGeometry geometry(part, 1);
+  for (std::uint64_t run = 0; run < geometry.runs.run_count(); ++run) {
+    const int code = populate_for_writing(run_in_source(part, geometry, run));
+    if (code == 0 || code == EINVAL) continue;
+    require_in_file(part);
+    throw Error::system(code == EFAULT ? ENOSPC : code, "cannot write " + mapping_->file().name());
+  }
+}
+
+Ticket TileSource::store(const Loaded& loaded, Rows interior) const {
+  const ArrayView dst = rows_of(loaded.part, interior), src = rows_of(loaded.tile, interior);
+  if (dst.size_bytes() == 0) return {};
+  require_in_file(dst);
+  if (!mapping_ || !mapping_->shared()) return Mover::shared().copy(dst, src);
+  // Only the elements are written: the gaps between them may be another's to change.
+  const Layout layout = Layout::between(dst, src);
+  if (layout.run < page_size() && layout.run_count() > 1) {
+    reserve_disk_space(dst);
+    return Mover::shared().copy(dst, src);
+  }
+  std::vector<Transfer> transfers(layout.run_count());
+  for (std::uint64_t run = 0; run < transfers.size(); ++run) {
+    const Layout::Offsets offsets = layout.offsets_of(run);
+    transfers[run] = {mapping_->file().region(mapping_->extent_of({dst.data + offsets.dst, layout.run})),
+                      Region::of(std::span(src.data + offsets.src, layout.run), src.owner)};
+  }
+  return Mover::shared().copy(std::move(transfers));
+}
+
+}  // namespace memferry
