@@ -1,0 +1,23 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+target_link_libraries(_core PRIVATE memferry)
+
+# The build tree holds a whole package, so PYTHONPATH=<build>/python runs it under a sanitizer.
+set(package ${PROJECT_BINARY_DIR}/python/memferry)
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN)
+file(MAKE_DIRECTORY ${package})
+file(GLOB entries CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/python/memferry/*)
+foreach(entry ${entries})
+  cmake_path(GET entry FILENAME name)
+  if(NOT name STREQUAL "__pycache__")
+    file(CREATE_LINK ${entry} ${package}/${name} SYMBOLIC)
+  endif()
+endforeach()
+
+install(TARGETS _core LIBRARY DESTINATION memferry COMPONENT python)
+install(TARGETS memferry LIBRARY DESTINATION memferry COMPONENT python NAMELINK_SKIP)

@@ -1,0 +1,56 @@
+// What the layers' bindings share.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <span>
+
+#include "memferry/base/park.hpp"
+#include "memferry/move/layout.hpp"
+
+namespace memferry::bindings {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+void bind_base(nb::module_& module);
+void bind_topology(nb::module_& module);
+void bind_memory(nb::module_& module);
+void bind_move(nb::module_& module);
+void bind_cache(nb::module_& module);
+void bind_query(nb::module_& module);
+
+/// Bytes that Python sees through the buffer protocol, and their owner.
+struct Memory {
+  std::span<const std::byte> bytes;
+  bool writable;
+  std::shared_ptr<const void> owner;
+};
+
+/// A view of any object with the buffer protocol. Its owner may be dropped on any thread.
+[[nodiscard]] ArrayView view_of(nb::handle object);
+
+/// Lets go of the objects whose owners were dropped without the GIL. Requires the GIL.
+void release_dropped_objects();
+
+/// Arranges for that to stop when Python exits.
+void watch_for_exit();
+
+/// Calls `wait_until(deadline)` without the GIL until it is true, and answers Ctrl-C meanwhile.
+/// Returns false if `limit` came first.
+template <class WaitUntil>
+bool wait_interruptibly(WaitUntil wait_until, Deadline limit = kNever) {
+  struct ReleaseAfter {
+    ~ReleaseAfter() { release_dropped_objects(); }
+  } const release_after;
+  while (true) {
+    {
+      const nb::gil_scoped_release unlocked;
+      if (wait_until(std::min(limit, Clock::now() + std::chrono::milliseconds(100)))) return true;
+    }
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    if (Clock::now() >= limit) return false;
+  }
+}
+
+}  // namespace memferry::bindings

@@ -1,0 +1,15 @@
+#include "bindings.hpp"
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): nanobind's macro.
+NB_MODULE(_core, module) {
+  using namespace memferry::bindings;
+  // A daemon thread may hold objects at exit, which is no leak.
+  nb::set_leak_warnings(false);
+  watch_for_exit();
+  bind_base(module);
+  bind_topology(module);
+  bind_memory(module);
+  bind_move(module);
+  bind_cache(module);
+  bind_query(module);
+}

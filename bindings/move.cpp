@@ -1,0 +1,104 @@
+#include <fcntl.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "bindings.hpp"
+#include "memferry/move/mover.hpp"
+
+namespace memferry::bindings {
+namespace {
+
+bool wait(const Ticket& ticket, std::optional<double> timeout) {
+  constexpr double kLongest = 1e9;  // Seconds; more would overflow the clock.
+  const std::chrono::duration<double> seconds(timeout.value_or(kLongest));
+  const Deadline limit = seconds.count() < kLongest
+                             ? Clock::now() + std::chrono::duration_cast<Clock::duration>(seconds)
+                             : kNever;
+  return wait_interruptibly([&](Deadline deadline) { return ticket.wait_until(deadline); }, limit);
+}
+
+// It keeps a descriptor of its own, since the awaiting task may be cancelled and close the first.
+void signal_when_done(const Ticket& ticket, int event) {
+  const int own = fcntl(event, F_DUPFD_CLOEXEC, 0);
+  if (own < 0) throw Error::system(errno, "cannot await a copy");
+  ticket.on_done([own](const std::optional<Error>&) {
+    eventfd_write(own, 1);
+    close(own);
+  });
+}
+
+// A short copy is over sooner than the GIL could be released and taken again.
+template <class Start>
+Ticket start(std::uint64_t bytes, Start call) {
+  std::optional<nb::gil_scoped_release> unlocked;
+  if (bytes > 64 * KiB) unlocked.emplace();
+  return call();
+}
+
+// Times the cpu engine with settings other than the profile's.
+double time_cpu_copy(nb::handle dst, nb::handle src, unsigned threads, bool non_temporal, int repeats) {
+  const ArrayView to = view_of(dst), from = view_of(src);
+  const nb::gil_scoped_release unlocked;
+  Mover mover({make_cpu_engine({threads, non_temporal ? 1 : UINT64_MAX})});
+  mover.copy(to, from, {"cpu"}).wait();
+  const Deadline begin = Clock::now();
+  for (int i = 0; i < repeats; ++i) mover.copy(to, from, {"cpu"}).wait();
+  return std::chrono::duration<double>(Clock::now() - begin).count() / repeats;
+}
+
+}  // namespace
+
+void bind_move(nb::module_& module) {
+  nb::class_<Ticket>(module, "Ticket", "A copy under way. It keeps both ends alive, and can be awaited.")
+      .def("wait", wait, "timeout"_a = nb::none(),
+           "Sleep until the copy ends, and raise its error. Return False if `timeout` seconds pass first.")
+      .def(
+          "done",
+          [](const Ticket& ticket) {
+            const bool done = ticket.done();
+            release_dropped_objects();
+            return done;
+          },
+          "Whether the copy has ended, well or not.")
+      .def("cancel", &Ticket::cancel, "Ask the copy to stop. If it stops early, wait() raises OSError.")
+      .def("_signal_when_done", signal_when_done)
+      .def("__await__", [](nb::handle self) {
+        return nb::module_::import_("memferry.move").attr("_finished")(self).attr("__await__")();
+      });
+
+  module.def(
+      "copy",
+      [](nb::handle dst, nb::handle src, std::string_view engine, const Ticket* after) {
+        const ArrayView to = view_of(dst), from = view_of(src);
+        return start(to.size_bytes(), [&] { return Mover::shared().copy(to, from, {engine, after}); });
+      },
+      "dst"_a, "src"_a, "engine"_a, "after"_a.none());
+  module.def(
+      "fill",
+      [](nb::handle dst, std::uint8_t value, std::string_view engine, const Ticket* after) {
+        const ArrayView to = view_of(dst);
+        Region region = Region::of(to.hull(), to.owner);
+        region.writable = to.writable;
+        return start(region.size, [&] { return fill(region, std::byte{value}, {engine, after}); });
+      },
+      "dst"_a, "value"_a, "engine"_a, "after"_a.none());
+
+  module.def("engines", [] {
+    std::vector<std::tuple<std::string_view, std::string, std::optional<std::string>>> engines;
+    for (const auto& engine : Mover::shared().engines()) {
+      engines.emplace_back(engine->name(), engine->description(), engine->why_unavailable());
+    }
+    return engines;
+  });
+  module.def(
+      "route", [](const Place& dst, const Place& src) { return Mover::shared().route(dst, src); }, "dst"_a,
+      "src"_a);
+  module.def("time_cpu_copy", time_cpu_copy, "dst"_a, "src"_a, "threads"_a, "non_temporal"_a, "repeats"_a);
+}
+
+}  // namespace memferry::bindings

@@ -1,0 +1,72 @@
+// Quick checks that an Arrow column points only at its own bytes, since the engines trust it to.
+// A false answer is no verdict: pyarrow then looks closely, and names the fault.
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "bindings.hpp"
+
+namespace memferry::bindings {
+namespace {
+
+template <class T>
+T load(const std::byte* at) {
+  T value;
+  std::memcpy(&value, at, sizeof value);
+  return value;
+}
+
+template <class Offset>
+bool ascend_to(std::span<const std::byte> bytes, std::int64_t limit) {
+  const std::size_t count = bytes.size() / sizeof(Offset);
+  if (count == 0) return true;
+  const auto offset = [&](std::size_t i) { return load<Offset>(bytes.data() + i * sizeof(Offset)); };
+  // With no negative offset, a step down is a difference with its sign bit set.
+  using Bits = std::make_unsigned_t<Offset>;
+  auto signs = static_cast<Bits>(offset(0));
+  for (std::size_t i = 1; i < count; ++i) {
+    signs |= static_cast<Bits>(offset(i)) | (static_cast<Bits>(offset(i)) - static_cast<Bits>(offset(i - 1)));
+  }
+  return static_cast<Offset>(signs) >= 0 && offset(count - 1) <= limit;
+}
+
+bool offsets_in_bounds(nb::handle offsets, int width, std::int64_t limit) {
+  const ArrayView view = view_of(offsets);
+  const nb::gil_scoped_release unlocked;
+  return width == 4 ? ascend_to<std::int32_t>(view.hull(), limit)
+                    : ascend_to<std::int64_t>(view.hull(), limit);
+}
+
+// A view is a length, then either up to 12 bytes of text, or a prefix, a buffer's index and an offset in it.
+bool views_in_bounds(nb::handle views, std::vector<std::uint64_t> buffer_sizes) {
+  constexpr std::uint32_t kLongestInline = 12;
+  const ArrayView view = view_of(views);
+  const auto bytes = view.hull();
+  const nb::gil_scoped_release unlocked;
+  const std::uint64_t buffer_count = buffer_sizes.size();
+  buffer_sizes.push_back(0);  // Stands for every index that is too large.
+  bool outside = false;
+  if (buffer_count == 0) {
+    for (std::size_t at = 0; at + 16 <= bytes.size(); at += 16)
+      outside |= load<std::uint32_t>(&bytes[at]) > kLongestInline;
+    return !outside;
+  }
+  for (std::size_t at = 0; at + 16 <= bytes.size(); at += 16) {
+    const std::uint64_t length = load<std::uint32_t>(&bytes[at]), index = load<std::uint32_t>(&bytes[at + 8]);
+    const std::uint64_t end = load<std::uint32_t>(&bytes[at + 12]) + length;
+    const std::uint64_t limit =
+        std::min<std::uint64_t>(buffer_sizes[std::min(index, buffer_count)], INT32_MAX);
+    outside |= (length > kLongestInline) & (end > limit);  // No branch: short and long ones mix at random.
+  }
+  return !outside;
+}
+
+}  // namespace
+
+void bind_query(nb::module_& module) {
+  module.def("offsets_in_bounds", offsets_in_bounds, "offsets"_a, "width"_a, "limit"_a);
+  module.def("views_in_bounds", views_in_bounds, "views"_a, "buffer_sizes"_a);
+}
+
+}  // namespace memferry::bindings

@@ -1,0 +1,61 @@
+"""memferry brings data to fast memory just before code needs it."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from memferry._core import Machine, Place, Ticket, machine
+
+if TYPE_CHECKING:
+    from memferry.base import trace
+    from memferry.cache import Stream, stream
+    from memferry.memory import empty, where
+    from memferry.move import copy, fill
+    from memferry.query.duck import sql
+    from memferry.query.plan import explain
+    from memferry.query.polars_source import scan_polars
+    from memferry.query.scan import Scan, scan
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Machine",
+    "Place",
+    "Scan",
+    "Stream",
+    "Ticket",
+    "copy",
+    "empty",
+    "explain",
+    "fill",
+    "machine",
+    "scan",
+    "scan_polars",
+    "sql",
+    "stream",
+    "trace",
+    "where",
+]
+
+# NumPy, pyarrow, DuckDB and Polars take long to import, so each name loads on first use.
+_HOMES = {
+    "base": ["trace"],
+    "memory": ["empty", "where"],
+    "move": ["copy", "fill"],
+    "cache": ["Stream", "stream"],
+    "query.scan": ["Scan", "scan"],
+    "query.duck": ["sql"],
+    "query.plan": ["explain"],
+    "query.polars_source": ["scan_polars"],
+}
+
+
+def __getattr__(name: str) -> object:
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"memferry.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'memferry' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

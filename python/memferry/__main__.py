@@ -1,0 +1,3 @@
+from memferry.cli.main import main
+
+main()

@@ -1,0 +1,61 @@
+"""What all layers share: sizes, tracing, and files that appear whole or not at all."""
+
+import contextlib
+import operator
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from memferry import _core
+
+StrPath = str | os.PathLike[str]
+Size = int | str
+
+
+def to_bytes(size: Size, name: str) -> int:
+    """Return a positive count of bytes from a number or from text such as "256MiB".
+
+    >>> to_bytes("1.5KiB", "budget")
+    1536
+    """
+    count = _core.parse_size(str(size))
+    if count == 0:
+        raise ValueError(f"{name} must be more than 0 bytes")
+    return count
+
+
+def at_least(least: int, count: int, name: str) -> int:
+    """Return `count` as an int, or raise ValueError if it is below `least`."""
+    if operator.index(count) < least:
+        raise ValueError(f"{name} must be at least {least}, not {count}")
+    return min(operator.index(count), 2**62)
+
+
+@contextlib.contextmanager
+def trace(path: StrPath) -> Iterator[None]:
+    """Record copies against compute during the block, and write a timeline that Perfetto opens."""
+    _core.trace_start()
+    try:
+        yield
+    finally:
+        _core.trace_stop(path)
+
+
+@contextlib.contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Give a temporary path that takes the place of `path` if the block ends well, and is removed if not."""
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot write {path}: it is not a regular file")
+    temporary = target.with_name(f".{secrets.token_hex(6)}{target.suffix}")
+    try:
+        yield temporary
+        if target.exists():
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,232 @@
+"""Streams: tiles of arrays, loaded ahead of the loop."""
+
+import itertools
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from memferry import _core
+from memferry.base import Size, StrPath, at_least, to_bytes
+from memferry.memory import Array, as_array, require_plain
+
+Position = slice | Array
+
+
+def stream(
+    *arrays: object,
+    budget: Size | None = None,
+    tile: int | None = None,
+    halo: int = 0,
+    write_back: object = False,
+    order: Iterable[slice] | Iterable[int] | None = None,
+    to: str | _core.Place | None = None,
+    copy: bool = False,
+) -> "Stream":
+    """Return the tiles of `arrays`: slices along axis 0, each loaded while the loop works on the last.
+
+    An array may be a `.npy` path, a memory map or any view of one, or plain memory. With several, each
+    step is a tuple of tiles of the same rows.
+
+    budget: bounds the memory of the tiles in flight, the current one and the previous one.
+    tile: rows in a tile; by default about 4 MiB of them.
+    halo: rows more on each side, as they were before this pass; fewer at the ends.
+    write_back: True, or which arrays (themselves, their positions, or a bool for each). Their tiles are
+        writable until the loop advances, and then their interiors are written to the source.
+    order: slices, each a tile, or row numbers, which are gathered into tiles.
+    to: the place of the tiles. By default, resident data is used where it lies.
+    copy: copy even resident data, so that later changes to the source do not show.
+
+    >>> [part.tolist() for part in stream(np.arange(5), tile=2)]
+    [[0, 1], [2, 3], [4]]
+    """
+    listed = len(arrays) == 1 and isinstance(arrays[0], list | tuple)
+    sources: Sequence[object] = arrays[0] if listed else arrays  # type: ignore[assignment]
+    if not sources:
+        raise ValueError("stream needs an array or the path of a .npy file")
+    writes = _which_write_back(sources, write_back)
+    opened = [_open(source, write) for source, write in zip(sources, writes, strict=True)]
+    _refuse_shared_writes(opened, writes)
+    rows = _order_array(order, len(opened[0]))
+    halo = at_least(0, halo, "halo")
+    core = _core.ArrayStream(
+        # References are sliced here, in Python, so the core sees only their count of rows.
+        [(np.empty((len(a), 0)) if a.dtype.hasobject else a, w) for a, w in zip(opened, writes, strict=True)],
+        budget=0 if budget is None else to_bytes(budget, "budget"),
+        tile=0 if tile is None else at_least(1, tile, "tile"),
+        halo=halo,
+        copy=copy,
+        to="" if to is None else str(to),
+        order=rows,
+    )
+    gathered = rows.astype(np.intp) if rows is not None and rows.ndim == 1 else None
+    return Stream(core, opened, gathered, halo, as_tuples=listed or len(opened) > 1, copy=copy)
+
+
+class Stream:
+    """One pass over some arrays; see `stream`. Use `with`, or `close()`, to leave a writing loop early."""
+
+    def __init__(
+        self,
+        core: _core.ArrayStream,
+        arrays: list[Array],
+        gathered: Array | None,
+        halo: int,
+        *,
+        as_tuples: bool,
+        copy: bool,
+    ) -> None:
+        self._core = core
+        self._arrays = arrays
+        self._gathered = gathered
+        self._halo = halo
+        self._as_tuples = as_tuples
+        self._copy = copy
+        self._tiles: list[Array] = []
+        self._lock = threading.RLock()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        return self._step()[1]
+
+    def __len__(self) -> int:
+        """Return the number of steps in the whole pass."""
+        return self._core.size()
+
+    def items(self) -> Iterator[tuple[Position, Any]]:
+        """Give each step with its position: the slice, or the row numbers, of its interior in the source."""
+        return iter(self._step, None)
+
+    def interior(self, position: Position) -> slice:
+        """Return the rows of the tile at `position` that are not halo."""
+        if not isinstance(position, slice):
+            return slice(0, len(position))
+        before = min(self._halo, position.start)
+        return slice(before, before + position.stop - position.start)
+
+    @property
+    def stats(self) -> _core.StreamStats:
+        """The tile's rows, the prefetch depth, the stalls, and the bytes by route so far."""
+        return self._core.stats()
+
+    def close(self) -> None:
+        """Write back the current tile, wait for all writes, and raise any error."""
+        with self._lock:
+            self._seal_tiles()
+            self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        # Python prints an error raised here, so a failed write is at least not silent.
+        self._seal_tiles()
+        self._core.close()
+
+    def _seal_tiles(self) -> None:
+        """Make a late change raise, since it would not be written."""
+        for tile in self._tiles:
+            tile.setflags(write=False)
+        self._tiles = []
+
+    def _step(self) -> tuple[Position, Any]:
+        with self._lock:
+            self._seal_tiles()
+            step = self._core.next()
+            if step is None:
+                raise StopIteration
+            start, stop, parts = step
+            position = slice(start, stop) if self._gathered is None else self._gathered[start:stop]
+            self._tiles = tiles = [
+                self._references(array, position)
+                if array.dtype.hasobject
+                else np.ndarray((rows, *array.shape[1:]), array.dtype, memory, offset, strides)
+                for array, (memory, offset, rows, strides) in zip(self._arrays, parts, strict=True)
+            ]
+        return position, tuple(tiles) if self._as_tuples else tiles[0]
+
+    def _references(self, array: Array, position: Position) -> Array:
+        if isinstance(position, slice):
+            position = slice(max(0, position.start - self._halo), position.stop + self._halo)
+        tile = array[position].copy() if self._copy else array[position]
+        tile.setflags(write=False)
+        return tile
+
+
+def _which_write_back(sources: Sequence[object], write_back: object) -> list[bool]:
+    if write_back is None or isinstance(write_back, bool | np.bool_):
+        return [bool(write_back)] * len(sources)
+    chosen = write_back if isinstance(write_back, list | tuple) else [write_back]
+    if len(chosen) == len(sources) and all(isinstance(one, bool) for one in chosen):
+        return list(map(bool, chosen))
+
+    def names(one: object, index: int) -> bool:
+        if isinstance(one, int | str | os.PathLike) and not isinstance(one, bool):
+            return one == index or (not isinstance(sources[index], np.ndarray) and one == sources[index])
+        return one is sources[index]
+
+    matches = [[names(one, index) for index in range(len(sources))] for one in chosen]
+    if not all(any(match) for match in matches):
+        raise ValueError("write_back takes True, streamed arrays, their positions, or a bool for each array")
+    return [any(match[index] for match in matches) for index in range(len(sources))]
+
+
+def _open(source: object, write: bool) -> Array:
+    array = as_array(_map_npy(source, write) if isinstance(source, str | os.PathLike) else source)
+    if array.ndim == 0:
+        raise ValueError("a 0-dimensional array has no rows to stream")
+    if write:
+        require_plain(array)
+        if not array.flags.writeable:
+            raise ValueError(
+                "write_back names a read-only array; map it with mode 'r+', or name only the others"
+            )
+    return array
+
+
+def _map_npy(path: StrPath, write: bool) -> Array:
+    path = os.path.expanduser(path)
+    size = len(_core.File.open(path).mapped())
+    try:
+        # Mode "r+" would lengthen a truncated file with zeros, so "r" checks it first.
+        array: Array = np.lib.format.open_memmap(path, "r")
+        return np.lib.format.open_memmap(path, "r+") if write else array
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # NumPy's header parser lets several kinds through.
+        cause = "it is empty" if size == 0 else error
+        if "mmap length" in str(error):
+            cause = f"it is truncated: its header promises more than its {size} bytes"
+        raise ValueError(f"cannot stream {path} as a .npy file: {cause}") from None
+
+
+def _refuse_shared_writes(arrays: list[Array], writes: list[bool]) -> None:
+    for one, other in itertools.combinations(range(len(arrays)), 2):
+        if (writes[one] or writes[other]) and np.shares_memory(arrays[one], arrays[other]):
+            raise ValueError(f"arrays {one} and {other} overlap and one is written back; use halo= instead")
+
+
+def _order_array(order: Iterable[slice] | Iterable[int] | None, length: int) -> Array | None:
+    """Return row numbers, or (start, stop) pairs, as the core takes them."""
+    if order is None:
+        return None
+    entries: Any = order if isinstance(order, np.ndarray) else list(order)
+    if len(entries) and isinstance(entries[0], slice):
+        if not all(isinstance(entry, slice) and entry.step in (None, 1) for entry in entries):
+            raise ValueError("order takes either slices with no step, or row numbers")
+        bounds = [entry.indices(length)[:2] for entry in entries]
+        return np.array([(start, max(start, stop)) for start, stop in bounds], np.uint64)
+    rows = np.asarray(entries)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise ValueError("order takes either slices with no step, or row numbers")
+    for row in (int(rows.min()), int(rows.max())) if rows.size else ():
+        if not -length <= row < length:
+            raise ValueError(f"the order names row {row}, but the array has {length} rows")
+    return (rows.astype(np.int64) % max(length, 1)).astype(np.uint64)

@@ -1,0 +1,58 @@
+"""NumPy arrays at a place."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from memferry import _core
+from memferry.base import at_least
+
+Array = npt.NDArray[Any]
+
+
+def empty(
+    shape: int | Sequence[int],
+    dtype: npt.DTypeLike = float,
+    *,
+    place: str | _core.Place = "local",
+    prefault: bool = False,
+) -> Array:
+    """Return an uninitialised array at `place`. With `prefault`, its pages are taken now.
+
+    >>> empty((2, 3), "f4", place="fast").shape
+    (2, 3)
+    """
+    lengths = [at_least(0, length, "a length") for length in np.atleast_1d(shape)]
+    item = np.empty(0, dtype)
+    require_plain(item)
+    size = math.prod(lengths) * math.prod(item.shape[1:]) * item.itemsize
+    memory = _core.allocate(str(place), min(size, 2**63), prefault)
+    return np.ndarray((*lengths, *item.shape[1:]), item.dtype, memory)
+
+
+def where(data: object) -> dict[str, int]:
+    """Return how many of the bytes of `data` lie at each place. Untouched pages lie nowhere."""
+    return _core.where(as_array(data))
+
+
+def as_array(data: object) -> Array:
+    """Return a plain array that shares the memory of `data`, which has the buffer or array protocol."""
+    if type(data) is np.ndarray:
+        return data
+    if isinstance(data, np.ndarray) and hasattr(data, "mask"):
+        raise ValueError("a masked array would lose its mask; pass its .data and its .mask")
+    if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
+        return np.asarray(data, copy=False)
+    try:
+        return np.asarray(memoryview(data))  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"expected an array or a buffer, not {type(data).__name__}") from None
+
+
+def require_plain(array: Array) -> None:
+    """Raise ValueError if the items of `array` are references, whose bytes must not be copied."""
+    if array.dtype.hasobject:
+        raise ValueError(f"items of dtype {array.dtype} are references, not bytes; use a fixed-size dtype")

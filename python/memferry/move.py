@@ -1,0 +1,73 @@
+"""Copies that do not make the caller wait."""
+
+import os
+
+import numpy as np
+
+from memferry import _core
+from memferry._core import Ticket
+from memferry.memory import Array, as_array, require_plain
+
+
+def copy(dst: object, src: object, *, engine: str | None = None, after: Ticket | None = None) -> Ticket:
+    """Start to copy `src` to `dst`, which may be strided and may overlap. Nothing is cast.
+
+    Arrays of one shape are copied item by item. Otherwise both must be C-contiguous and of one size.
+    The dtypes must be equal unless one end is plain bytes. `engine` forces an engine, and `after` waits
+    for another ticket.
+
+    >>> dst = bytearray(5)
+    >>> copy(dst, b"ferry").wait()
+    True
+    >>> dst
+    bytearray(b'ferry')
+    """
+    to, source = as_array(dst), as_array(src)
+    if to.shape != source.shape or to.dtype != source.dtype:
+        to, source = _as_equal_bytes(to, source)
+    require_plain(to)
+    return _core.copy(to, source, engine or "", after)
+
+
+def fill(dst: object, value: int = 0, *, engine: str | None = None, after: Ticket | None = None) -> Ticket:
+    """Start to set every byte of `dst` to `value`."""
+    if not 0 <= value <= 255:
+        raise ValueError(f"fill takes a byte from 0 to 255, not {value}")
+    to = as_array(dst)
+    require_plain(to)
+    if to.flags.forc:
+        return _core.fill(to, value, engine or "", after)
+    item = np.full(to.itemsize, value, np.uint8).view(to.dtype)
+    return copy(to, np.broadcast_to(item, to.shape), engine=engine, after=after)
+
+
+def _as_equal_bytes(dst: Array, src: Array) -> tuple[Array, Array]:
+    if dst.nbytes != src.nbytes:
+        raise ValueError(
+            f"the destination has {dst.nbytes} bytes and the source {src.nbytes}; they must match"
+        )
+    if dst.dtype != src.dtype and np.uint8 not in (dst.dtype, src.dtype):
+        raise ValueError(f"copy does not cast {src.dtype} to {dst.dtype}; use astype or view first")
+    if not (dst.flags.c_contiguous and src.flags.c_contiguous):
+        raise ValueError(f"the shapes {dst.shape} and {src.shape} differ, so both must be C-contiguous")
+    require_plain(dst)
+    require_plain(src)
+    return dst.reshape(-1).view(np.uint8), src.reshape(-1).view(np.uint8)
+
+
+async def _finished(ticket: Ticket) -> None:
+    """Do the work of `await ticket`, with no thread and no polling."""
+    import asyncio
+
+    if not ticket.done():
+        loop = asyncio.get_running_loop()
+        ended = asyncio.Event()
+        descriptor = os.eventfd(0)
+        try:
+            loop.add_reader(descriptor, ended.set)
+            ticket._signal_when_done(descriptor)
+            await ended.wait()
+        finally:
+            loop.remove_reader(descriptor)
+            os.close(descriptor)
+    ticket.wait()
