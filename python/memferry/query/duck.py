@@ -1,0 +1,146 @@
+"""SQL over files: DuckDB computes, and its plan says what to prefetch."""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import overload
+
+import duckdb
+import pyarrow as pa
+
+from memferry.base import Size, StrPath, to_bytes
+from memferry.query import outputs
+from memferry.query.database import Connection, Lease, identifier, own_reader
+from memferry.query.duck_source import BLANK, TableSource
+from memferry.query.pipeline import DEFAULT_BUDGET, Allowance
+from memferry.query.references import find_references
+from memferry.query.table import FileTable
+
+Tables = Mapping[str, object]
+
+
+@overload
+def sql(
+    query: str, tables: Tables | None = None, *, budget: Size | None = None, output: None = None
+) -> pa.Table: ...
+@overload
+def sql(query: str, tables: Tables | None = None, *, budget: Size | None = None, output: StrPath) -> None: ...
+def sql(
+    query: str,
+    tables: Tables | None = None,
+    *,
+    budget: Size | None = None,
+    output: StrPath | None = None,
+) -> pa.Table | None:
+    """Run `query` with DuckDB, and return its result.
+
+    tables: names for files: a path, a glob, a folder or a list of those. Arrow tables and data frames
+        may stand beside them. A query may also name a path in quotes.
+    budget: bounds memory. A quarter, up to 256 MiB, is for prefetching, and DuckDB gets the rest.
+    output: streams the result to this .parquet, .arrow, .arrows, .csv or .json file, and returns None.
+
+    >>> sql("select sum(a)::int as total from t", {"t": pa.table({"a": [1, 2]})}).to_pylist()
+    [{'total': 3}]
+    """
+    file_format = None if output is None else outputs.format_for(output)
+    with opened(query, tables, budget) as session:
+        if output is None or file_format is None:
+            return _to_table(session.connection.sql(session.sql))
+        outputs.write(session.connection, session.sql, output, file_format)
+        return None
+
+
+def _to_table(result: duckdb.DuckDBPyRelation | None) -> pa.Table:
+    return pa.table({}) if result is None else result.to_arrow_table()
+
+
+@dataclasses.dataclass
+class Session:
+    """A connection on which the tables of one query are registered."""
+
+    connection: Connection
+    sql: str
+    tables: dict[str, FileTable] = dataclasses.field(default_factory=dict)
+    sources: dict[str, TableSource] = dataclasses.field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def opened(
+    query: str,
+    tables: Tables | None,
+    budget: Size | None = None,
+    on_read: Callable[[int], None] | None = None,
+    *,
+    for_plan: bool = False,
+) -> Iterator[Session]:
+    """Give a session for `query`. `on_read` hears, on any thread, each count of bytes that was read.
+
+    With `for_plan`, every table but text is a source, and its columns' names in the plan say which.
+    """
+    if "\0" in query:
+        raise ValueError("the query holds a NUL character")
+    total = None if budget is None else to_bytes(budget, "budget")
+    ours = DEFAULT_BUDGET if total is None else min(DEFAULT_BUDGET, total // 4)
+    allowance = Allowance(ours, on_read)
+    with Lease() as lease:
+        references = find_references(lease.connection, query)
+        lease.reusable = references.names is not None
+        if lease.reusable and not lease.connection.extract_statements(query):
+            raise ValueError("the query is empty")
+        session = Session(lease.connection, references.sql)
+        joins = references.names is None or len(references.names) > 1
+        try:
+            for name, source in _named(tables or {}, references.names, references.paths).items():
+                _register(session, name, source, allowance, joins=joins, for_plan=for_plan)
+            if total is not None:
+                lease.limit_memory(total - ours if session.sources else total)
+            yield session
+        except (duckdb.Error, OSError, pa.ArrowException) as error:
+            raise next((source.error for source in session.sources.values() if source.error), error) from None
+        finally:
+            # First, so that no thread of DuckDB's is inside a scan.
+            lease.connection.close()
+            for source in session.sources.values():
+                source.close()
+
+
+def _named(tables: Tables, mentioned: list[str] | None, paths: list[str]) -> dict[str, object]:
+    """Return the tables to register: those given, and the quoted paths that the query reads."""
+    named = dict(tables)
+    given = {name.lower() for name in named}
+    for path in paths:
+        is_path = os.path.lexists(path) or re.search("[./*]", path)
+        if is_path and path.lower() not in given and "://" not in path:
+            named[path] = path
+    seen: dict[str, str] = {}
+    for name in named:
+        if seen.setdefault(name.lower(), name) != name:
+            raise ValueError(f"SQL cannot tell {name!r} from {seen[name.lower()]!r}; give them other names")
+    used = {name.lower() for name in mentioned or ()}
+    # If a name matches nothing, DuckDB needs the others to suggest one, or the query reaches it indirectly.
+    if not used or not used <= seen.keys():
+        return named
+    return {name: source for name, source in named.items() if name.lower() in used}
+
+
+def _register(
+    session: Session, name: str, source: object, allowance: Allowance, *, joins: bool, for_plan: bool
+) -> None:
+    connection = session.connection
+    if not isinstance(source, str | os.PathLike | list | tuple):
+        connection.register(name, source)
+        return
+    table = session.tables[name] = FileTable(source)
+    rows = own_reader(table)
+    if rows is None or (for_plan and not table.is_text):
+        prefix = f"{len(session.sources)}:" if for_plan else ""
+        session.sources[name] = TableSource(table, connection, allowance, joins=joins, prefix=prefix)
+        hidden = f"memferry source {len(session.sources)}"
+        connection.register(hidden, session.sources[name])
+        columns = f"* exclude ({identifier(prefix + BLANK.name)})"
+        rows = f"(select {columns} from {identifier(hidden)})"
+        if for_plan:
+            rows = rf"(select columns('(?s)^\d+:(.*)$') as '\1' from {rows})"
+    connection.execute(f"create temporary view {identifier(name)} as from {rows}")

@@ -1,0 +1,117 @@
+"""A FileTable as a source of DuckDB's Arrow scan, which says what columns each scan needs.
+
+The source protocol is not public, so pyproject.toml holds DuckDB to the versions tested. The public way,
+a Dataset, would make pyarrow apply the filters, which is slower, and could give no row count for joins.
+"""
+
+import threading
+import time
+from collections.abc import Generator, Iterator, Sequence
+
+import pyarrow as pa
+from duckdb._sources import ArrowScanSource, nodes
+
+from memferry import _core
+from memferry.query.database import Connection, identifier
+from memferry.query.pipeline import Allowance
+from memferry.query.table import FileTable, select
+
+# DuckDB reads the first column when it needs none, as for count(*). This one, which a view hides, is free.
+BLANK = pa.field("memferry blank column", pa.null())
+
+
+class TableSource(ArrowScanSource):
+    schema_is_stable = True
+
+    def __init__(
+        self, table: FileTable, connection: Connection, allowance: Allowance, *, joins: bool, prefix: str = ""
+    ) -> None:
+        """`joins` says whether the row count is worth finding. `prefix` goes before each column's name."""
+        super().__init__(table)
+        self.table = table
+        self.error: BaseException | None = None  # DuckDB passes on only the text of an error.
+        self._connection = connection
+        self._allowance = allowance
+        self._rows = table.count_rows() if joins else None
+        self._prefix = prefix
+        self._schema = pa.schema([field.with_name(prefix + field.name) for field in [BLANK, *table.schema]])
+        self._scans: list[Generator[pa.RecordBatch, None, None]] = []
+
+    def __arrow_c_schema__(self) -> object:
+        return self._schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.stream(None, ())[0]
+
+    def rows(self) -> int | None:
+        return self._rows
+
+    def accepts(self, predicate: nodes.Node) -> bool:
+        """Take the predicates on folder names alone, which whole files meet or fail."""
+        keys = {self._prefix + key for key in self.table.partitions}
+        # DuckDB renames a column whose name differs from another only by case.
+        distinct = len({name.lower() for name in self._schema.names}) == len(self._schema)
+        return distinct and _columns_of(predicate) <= keys
+
+    def stream(self, columns: Sequence[int] | None, filters: Sequence[nodes.Node]) -> tuple[object, bool]:
+        wanted = list(range(len(self._schema)) if columns is None else columns)
+        schema = select(self._schema, wanted)
+        self._scans.append(self._scan(wanted, schema, [predicate.fragment() for predicate in filters]))
+        reader = pa.RecordBatchReader.from_batches(schema, self._scans[-1])
+        return reader.__arrow_c_stream__(), columns is not None
+
+    def close(self) -> None:
+        """Stop the scans that DuckDB left unfinished."""
+        for scan in self._scans:
+            scan.close()
+        self._scans.clear()
+
+    def files_where(self, conditions: Sequence[str]) -> list[int] | None:
+        """Return the files whose folder names meet these SQL conditions, as DuckDB judges them."""
+        if not conditions:
+            return None
+        columns = {self._prefix + key: values for key, values in self.table.partitions.items()}
+        with self._connection.cursor() as cursor:
+            cursor.register("files", pa.table({**columns, BLANK.name: range(len(self.table.files))}))
+            query = (
+                f"select {identifier(BLANK.name)} from files where ({') and ('.join(conditions)}) order by 1"
+            )
+            return [number for (number,) in cursor.execute(query).fetchall()]
+
+    def _scan(
+        self, wanted: list[int], schema: pa.Schema, conditions: list[str]
+    ) -> Generator[pa.RecordBatch, None, None]:
+        try:
+            real = [column - 1 for column in wanted if column]
+            batches = self.table.batches(real, self._allowance, self.files_where(conditions))
+            for batch in _timing_compute(batches) if _core.trace_enabled() else batches:
+                if 0 in wanted:
+                    batch = batch.add_column(wanted.index(0), BLANK, pa.nulls(batch.num_rows))  # noqa: PLW2901
+                yield batch
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self.error = error
+            raise
+
+
+def _columns_of(predicate: nodes.Node) -> set[str]:
+    names, pending = set(), [predicate]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, nodes.Col):
+            names.add(node.parts[0])
+        pending += node._children()
+    return names
+
+
+def _timing_compute(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Trace as compute the time from when a thread takes a batch until it comes back for another."""
+    taken: dict[int, int] = {}
+    while True:
+        if begin := taken.pop(threading.get_native_id(), None):
+            _core.trace_record("compute", "DuckDB", begin, time.monotonic_ns())
+        if (batch := next(batches, None)) is None:
+            return
+        taken[threading.get_native_id()] = time.monotonic_ns()
+        yield batch

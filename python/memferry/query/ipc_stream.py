@@ -1,0 +1,53 @@
+"""Arrow IPC streams. They have no index, so each message's header is read to find the next."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from memferry import _core
+from memferry.query.bounds import BoundsChecker
+from memferry.query.unit import PatchworkFile, Unit
+from memferry.query.unread import ElsewhereError, UnreadBatch, whole_unit
+
+_READ_AHEAD = 8 << 20
+
+
+class IpcStreamReader:
+    def __init__(self, file: _core.File, path: str) -> None:
+        self._file = file
+        self._path = path
+        self.schema = pa.ipc.open_stream(PatchworkFile(file, path).open()).schema
+
+    def count_rows(self) -> None:
+        return None
+
+    def units(self, columns: list[int], largest: int) -> Iterator[Unit]:
+        """Fetch the columns of large uncompressed batches. Read others whole, through the page cache."""
+        source = PatchworkFile(self._file, self._path)
+        checker = BoundsChecker()
+        reads_whole = False
+        warmed = 0
+
+        def serve(offset: int, size: int) -> pa.Buffer:
+            nonlocal warmed
+            if not reads_whole or size > largest:
+                return source.map_if_large(offset, size)
+            if offset + size + _READ_AHEAD // 2 > warmed:
+                start, warmed = max(warmed, offset), offset + size + _READ_AHEAD
+                self._file.warm(start, warmed - start)
+            return source.read_now(offset, size)
+
+        reader = pa.ipc.open_stream(source.open(), options=pa.ipc.IpcReadOptions(included_fields=columns))
+        with source.serving(serve):
+            start = source.tell()
+            for batch in reader:
+                share, start = (source.tell() - start) / source.size, source.tell()
+                try:
+                    unread = UnreadBatch(batch, source.mapped, 0)
+                except ElsewhereError:
+                    reads_whole = True
+                    yield Unit.holding(checker.check(batch), share)
+                    continue
+                reads_whole = False
+                unit = whole_unit([unread], checker, share)
+                yield from unread.slices(source, checker, largest, share) if unit.size > largest else [unit]

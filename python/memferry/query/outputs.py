@@ -1,0 +1,48 @@
+"""Streams a query's result to a file."""
+
+import os
+from pathlib import Path
+
+import pyarrow as pa
+
+from memferry.base import StrPath, replacing
+from memferry.query.database import Connection, literal
+from memferry.query.sources import Format, format_by_name
+
+_COMPRESSORS = {".gz": "gzip", ".zst": "zstd"}
+
+
+def format_for(path: StrPath) -> Format:
+    found = format_by_name(path)
+    if found is None or (
+        found not in (Format.CSV, Format.JSON) and Path(path).suffix.lower() in _COMPRESSORS
+    ):
+        raise ValueError(
+            f"cannot tell a format from the name {path}; end it in .parquet, .arrow, .csv or .json"
+        )
+    return found
+
+
+def write(connection: Connection, sql: str, path: StrPath, file_format: Format) -> None:
+    """Write the result of `sql`. An earlier file at `path` stays until the new one is whole."""
+    with replacing(os.path.expanduser(path)) as temporary:
+        result = connection.sql(sql)
+        if result is None:
+            raise ValueError("the query gives no rows to write")
+        if file_format in (Format.ARROW_FILE, Format.ARROW_STREAM):
+            reader = result.to_arrow_reader()
+            new = pa.ipc.new_file if file_format is Format.ARROW_FILE else pa.ipc.new_stream
+            with new(temporary, reader.schema) as writer:
+                for batch in reader:
+                    writer.write_batch(batch)
+            return
+        options = [f"format {file_format.name}", "use_tmp_file false"]
+        suffixes = [suffix.lower() for suffix in Path(path).suffixes[-2:]] or [""]
+        if suffixes[-1] in _COMPRESSORS:
+            options.append(f"compression {_COMPRESSORS[suffixes.pop()]}")
+        if file_format is Format.CSV and suffixes[-1:] == [".tsv"]:
+            options.append("delimiter '\t'")
+        if file_format is Format.JSON and suffixes[-1:] not in ([".jsonl"], [".ndjson"]):
+            options.append("array true")
+        connection.register("memferry result", result)
+        connection.execute(f'copy "memferry result" to {literal(str(temporary))} ({", ".join(options)})')

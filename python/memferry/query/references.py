@@ -1,0 +1,73 @@
+"""Which tables a query names, by DuckDB's own parser."""
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import duckdb
+
+from memferry.query.database import Connection, identifier, literal
+
+
+@dataclasses.dataclass
+class References:
+    sql: str  # The query, with quoted paths given the aliases that DuckDB gives them.
+    names: list[str] | None  # One for each mention; None if it is not all SELECT, and so may name any.
+    paths: list[str]  # Names in quotes that may be paths.
+
+
+def find_references(connection: Connection, sql: str) -> References:
+    found = connection.execute(f"select json_serialize_sql({literal(sql)}, skip_null := true)").fetchall()
+    tree = json.loads(found[0][0])
+    if tree["error"]:
+        return References(sql, None, _quoted_after_from(sql))
+    nodes = list(_nodes(tree))
+    tables = [node for node in nodes if node.get("type") == "BASE_TABLE"]
+    own = {entry["key"] for node in nodes for entry in node.get("cte_map", {}).get("map", [])}
+    text = sql.encode()
+    paths = []
+    for table in sorted(tables, key=lambda node: -node.get("query_location", 0)):
+        name, start = table["table_name"], table.get("query_location", len(text))
+        if name in own or (start < len(text) and text[start : start + 1] not in b"'\""):
+            continue
+        paths.append(name)
+        stem = os.path.basename(name).partition(".")[0]
+        # Only where the query uses that alias, so that errors quote the text as it was typed.
+        if start < len(text) and not table.get("alias") and stem != name and _qualifies(nodes, stem):
+            end = start + table["query_location_length"]
+            text = text[:end] + f" as {identifier(stem)}".encode() + text[end:]
+    return References(text.decode(), [table["table_name"] for table in tables], paths)
+
+
+def _qualifies(nodes: list[dict[str, Any]], alias: str) -> bool:
+    firsts = (node.get("relation_name") or node.get("column_names", [""])[0] for node in nodes)
+    return bool(alias) and any(first.lower() == alias.lower() for first in firsts)
+
+
+def _nodes(tree: object) -> Iterator[dict[str, Any]]:
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict):
+            yield node
+            pending.extend(node.values())
+        elif isinstance(node, list):
+            pending.extend(node)
+
+
+def _quoted_after_from(sql: str) -> list[str]:
+    """Find paths by tokens, for statements such as PIVOT and COPY whose tree DuckDB does not show."""
+    text = sql.encode()
+    starts = [start for start, _ in duckdb.tokenize(sql)]
+    tokens = [
+        text[start:end].decode().strip() for start, end in zip(starts, [*starts[1:], None], strict=False)
+    ]
+    return [
+        token[1:-1].replace("''", "'")
+        for before, token in itertools.pairwise(tokens)
+        if before.lower() in ("from", "join", "pivot", "unpivot") and re.fullmatch("'.*[./].*'", token)
+    ]

@@ -1,0 +1,149 @@
+"""Files as a stream of Arrow batches, for any library that takes one."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import pyarrow as pa
+
+from memferry.base import Size, to_bytes
+from memferry.query.pipeline import DEFAULT_BUDGET, Allowance
+from memferry.query.sources import Source
+from memferry.query.table import FileTable, column_numbers, select
+from memferry.query.unit import Reader
+
+
+def scan(
+    source: Source,
+    columns: Sequence[str] | None = None,
+    *,
+    filter: "pa.compute.Expression | None" = None,  # noqa: A002
+    budget: Size | None = None,
+) -> "Scan":
+    """Return the rows of a path, a glob, a folder or a list of those, reading only `columns`.
+
+    filter: keeps the rows that meet this pyarrow expression. Folders and Parquet row groups that cannot
+        hold one are not read.
+    budget: bounds the memory of the batches in flight.
+    """
+    return Scan(
+        FileTable(source), columns, filter, DEFAULT_BUDGET if budget is None else to_bytes(budget, "budget")
+    )
+
+
+class Scan:
+    """Rows that are read anew for each consumer; see `scan`. A kept batch stays valid."""
+
+    def __init__(
+        self,
+        table: FileTable,
+        columns: Sequence[str] | None,
+        condition: "pa.compute.Expression | None",
+        budget: int,
+    ) -> None:
+        self._table = table
+        self._condition = condition
+        self._budget = budget
+        self._all_columns = schema_of(table)
+        self._columns = column_numbers(self._all_columns, columns)
+        self._filter_columns = [] if condition is None else _columns_in(condition, self._all_columns)
+        self.schema = select(self._all_columns, self._columns)
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        allowance = Allowance(self._budget)
+        if self._condition is None:
+            return batches_of(self._table, self._columns, allowance)
+        read = self._columns + [column for column in self._filter_columns if column not in self._columns]
+        batches = batches_of(self._table, read, allowance, self._files(), self._skip_row_groups)
+        kept = list(range(len(self._columns)))
+        filtered = (pa.Table.from_batches([batch]).filter(self._condition).select(kept) for batch in batches)
+        return (batch for table in filtered for batch in table.to_batches())
+
+    def __arrow_c_schema__(self) -> object:
+        return self.schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.to_reader().__arrow_c_stream__(requested_schema)
+
+    def to_reader(self) -> pa.RecordBatchReader:
+        return pa.RecordBatchReader.from_batches(self.schema, self)
+
+    def read_all(self) -> pa.Table:
+        return pa.Table.from_batches(self, self.schema)
+
+    def _skip_row_groups(self, reader: Reader) -> None:
+        from memferry.query.parquet import ParquetReader
+
+        if isinstance(reader, ParquetReader) and reader.schema.equals(self._table.stored_schema):
+            reader.skip_by_statistics(self._condition, self._table.schema)
+
+    def _files(self) -> list[int] | None:
+        """Return the files whose folder names allow a row to meet the filter, as pyarrow judges them."""
+        if self._table.is_text or not self._table.partitions:
+            return None
+        import pyarrow.dataset as ds
+        import pyarrow.fs
+
+        def holds_in(number: int) -> ds.Expression:
+            values = ((ds.field(key), column[number]) for key, column in self._table.partitions.items())
+            terms = (field == value if value.is_valid else field.is_null() for field, value in values)
+            return functools.reduce(ds.Expression.__and__, terms)
+
+        numbers = range(len(self._table.files))
+        names = [f"/{number}" for number in numbers]  # Never opened.
+        dataset = ds.FileSystemDataset.from_paths(
+            names,
+            self._table.schema,
+            ds.IpcFileFormat(),
+            pyarrow.fs.LocalFileSystem(),
+            list(map(holds_in, numbers)),
+        )
+        return sorted(int(fragment.path[1:]) for fragment in dataset.get_fragments(self._condition))
+
+
+def _columns_in(condition: "pa.compute.Expression", schema: pa.Schema) -> list[int]:
+    """Return the columns that `condition` cannot do without; pyarrow does not list them."""
+    import pyarrow.compute as pc
+
+    if not isinstance(condition, pc.Expression):
+        raise TypeError(f"filter takes a pyarrow expression, such as pc.field('a') < 50, not {condition!r}")
+    empty = pa.Table.from_batches([], schema)
+
+    def binds(columns: list[int]) -> bool:
+        try:
+            empty.select(columns).filter(condition)
+        except pa.ArrowException:
+            return False
+        return True
+
+    try:
+        empty.filter(condition)
+    except pa.ArrowException as error:
+        raise ValueError(f"the filter does not fit the table: {str(error).splitlines()[0]}") from None
+    named = [number for number, name in enumerate(schema.names) if name in str(condition)]
+    if "FieldPath(" in str(condition) or not binds(named):
+        raise ValueError("the filter must refer to columns by name")
+    return [number for number in named if not binds([other for other in named if other != number])]
+
+
+def schema_of(table: FileTable) -> pa.Schema:
+    """Return the schema of a table in any format."""
+    if not table.is_text:
+        return table.schema
+    from memferry.query import text
+
+    return text.schema_of(table)
+
+
+def batches_of(
+    table: FileTable,
+    columns: Sequence[int],
+    allowance: Allowance,
+    files: Sequence[int] | None = None,
+    skip: "Callable[[Reader], None] | None" = None,
+) -> Iterator[pa.RecordBatch]:
+    """Give the batches of a table in any format, as FileTable.batches does."""
+    if not table.is_text:
+        return table.batches(columns, allowance, files, skip)
+    from memferry.query import text
+
+    return text.batches_of(table, columns)
