@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+
+# Folders too, so that removing a file counts as a change.
+SOURCES := $(shell find include src bindings bench python cmake -name __pycache__ -prune -o -print) \
+           CMakeLists.txt pyproject.toml
+
+.PHONY: setup run test sanitize lint format clean
+
+setup: .venv/installed
+
+run: setup
+	$(BIN)/memferry demo
+
+test: .venv/test-tools
+	cmake --preset release
+	cmake --build --preset release
+	ctest --preset release -j 2
+	$(BIN)/python -m pytest
+
+sanitize: .venv/test-tools
+	scripts/sanitize.sh
+
+lint: .venv/test-tools
+	scripts/lint.sh
+
+format: .venv/test-tools
+	git ls-files '*.cpp' '*.hpp' | xargs clang-format -i
+	$(BIN)/ruff format
+
+clean:
+	rm -rf build .venv
+
+.venv/installed: $(SOURCES)
+	scripts/packages.sh build
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Building memferry and installing it in .venv; the first time takes a few minutes."
+	$(PIP) install '.[bench]'
+	cmake --install build/wheel --component sdk --prefix .venv >/dev/null
+	touch $@
+
+.venv/test-tools: .venv/installed
+	scripts/packages.sh test
+	$(PIP) install 'memferry[test]'
+	touch $@

@@ -1,0 +1,179 @@
+"""The command's arguments and its exit. Each subcommand loads its own modules, so that help is quick."""
+
+import enum
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import memferry
+from memferry.base import to_bytes
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Data = Annotated[Path, typer.Option(help="The folder for generated data, on the disk to be measured.")]
+Scale = Annotated[
+    float, typer.Option(min=0.001, max=1000, help="The TPC-H scale factor; other data follows it.")
+]
+Rounds = Annotated[int, typer.Option(min=1, help="How many times each contender is timed.")]
+DATA = Path("memferry-data")
+
+
+class OutputFormat(enum.StrEnum):
+    TABLE = "table"
+    CSV = "csv"
+    JSON = "json"
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"memferry {memferry.__version__}")
+        raise typer.Exit
+
+
+def _checked_size(text: str | None) -> str | None:
+    try:
+        return text if text is None else str(to_bytes(text, "it"))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+@app.callback()
+def memferry_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Bring data to fast memory just before code needs it."""
+
+
+@app.command()
+def probe(
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Time this machine and store its profile.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show this machine's places, engines and routes."""
+    from memferry.cli import probe
+
+    probe.run(measure=measure, as_json=as_json)
+
+
+@app.command()
+def query(
+    sql: Annotated[
+        str, typer.Argument(metavar="SQL", help="It may name files in quotes: from 'logs/*.arrow'.")
+    ],
+    table: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--table", "-t", metavar="NAME=PATH", help="A file, glob or folder. Repeat a name to add more."
+        ),
+    ] = None,
+    output_format: Annotated[
+        OutputFormat | None, typer.Option("--format", help="By default a table, or as --output's name says.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Stream to this .parquet, .arrow, .csv or .json file."),
+    ] = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="SIZE", callback=_checked_size, help="Bound memory, as in 1GiB.")
+    ] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Show columns, bytes and routes; run nothing.")
+    ] = False,
+    trace: Annotated[
+        Path | None, typer.Option(help="Write a Perfetto timeline of copies and compute.")
+    ] = None,
+) -> None:
+    """Run SQL on Arrow, Feather, Parquet, CSV or JSON files."""
+    paths: dict[str, list[str]] = {}
+    for entry in table or ():
+        name, _, path = entry.partition("=")
+        if not name or not path:
+            raise typer.BadParameter(f"{entry!r} is not NAME=PATH", param_hint="--table")
+        paths.setdefault(name, []).append(path)
+    if output and output_format is OutputFormat.TABLE:
+        raise typer.BadParameter(
+            "a table is for the screen; use csv or json with --output", param_hint="--format"
+        )
+    if explain and (output or trace):
+        raise typer.BadParameter(
+            "it runs nothing, so it takes no --output or --trace", param_hint="--explain"
+        )
+    from memferry.cli import query
+
+    tables = {name: files[0] if len(files) == 1 else files for name, files in paths.items()}
+    if explain:
+        query.explain(sql, tables, as_json=output_format is OutputFormat.JSON)
+    else:
+        query.run(sql, tables, output_format, output, budget, trace)
+
+
+@app.command()
+def bench(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="copy, query or stream; by default all.")
+    ] = None,
+    as_json: Json = False,
+    plot: Annotated[Path | None, typer.Option(help="Save a chart, as .png, .svg or .pdf.")] = None,
+    data: Data = DATA,
+    scale: Scale = 2,
+    rounds: Rounds = 5,
+) -> None:
+    """Time memferry beside its peers."""
+    from memferry.cli import bench
+
+    if unknown := [name for name in names or () if name not in bench.NAMES]:
+        raise typer.BadParameter(f"no bench is named {unknown[0]!r}; there are {', '.join(bench.NAMES)}")
+    if plot and plot.suffix not in (".png", ".svg", ".pdf"):
+        raise typer.BadParameter("end its name in .png, .svg or .pdf", param_hint="--plot")
+    bench.run(names or bench.NAMES, bench.Settings(data, scale, rounds), as_json=as_json, plot=plot)
+
+
+@app.command()
+def demo(data: Data = DATA, scale: Scale = 2, rounds: Rounds = 3) -> None:
+    """Run TPC-H queries on cold files through memferry and its peers, and save a chart."""
+    from memferry.cli import bench
+
+    bench.demo(bench.Settings(data, scale, rounds))
+
+
+def main() -> None:
+    try:
+        status = app(prog_name="memferry", standalone_mode=False)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has had enough, as `head` has. Without this, the flush at exit would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    except (KeyboardInterrupt, typer.Abort):
+        status = 128 + signal.SIGINT
+    except typer.TyperException as error:
+        status = _complain(error.format_message(), 2) if sys.argv[1:] else _show_help(error)
+    except ModuleNotFoundError as error:
+        status = _complain(f"{error}; install memferry[bench]", 1)
+    except (OSError, ValueError, MemoryError) as error:
+        status = _complain(re.sub(r"^\[Errno \d+\] ", "", str(error)) or "out of memory", 1)
+    sys.exit(status)
+
+
+def _show_help(error: typer.TyperException) -> int:
+    print(error.format_message(), file=sys.stderr)
+    return 2
+
+
+def _complain(message: str, status: int) -> int:
+    # DuckDB goes on to quote the query, with a caret under the fault.
+    cause = re.split(r"\n+LINE \d+:", message)[0]
+    print("memferry:", " ".join(line.strip() for line in cause.splitlines() if line.strip()), file=sys.stderr)
+    return status

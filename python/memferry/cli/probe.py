@@ -1,0 +1,103 @@
+"""`memferry probe`."""
+
+import json
+import tempfile
+from typing import Any
+
+import memferry
+from memferry import _core
+from memferry._core import format_size
+from memferry.cli import display
+
+
+def run(*, measure: bool, as_json: bool) -> None:
+    if measure:
+        from memferry.cli.measure import measure_profile
+
+        _core.save_profile(measure_profile())
+    report = _report()
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print(report)
+
+
+def _report() -> dict[str, Any]:
+    machine = memferry.machine()
+    places = [*machine.places, _core.find_place("file")]
+    fields = ("name", "kind", "capacity", "node", "cpus", "bandwidth", "latency_ns")
+    return {
+        "threads": machine.threads,
+        "memory": machine.memory,
+        "places": [{field: getattr(place, field) for field in fields} for place in places],
+        "names": {name: _core.find_place(name).name for name in ("local", "fast", "big")},
+        "engines": [
+            {"name": name, "available": reason is None, "description": description, "why_unavailable": reason}
+            for name, description, reason in _core.engines()
+        ],
+        "routes": [
+            {"from": src.name, "to": dst.name, "engines": _core.route(dst, src)}
+            for src in places
+            for dst in places
+        ],
+        "restrictions": _restrictions(places[-1]),
+        "profile": _profile(),
+    }
+
+
+def _restrictions(files: memferry.Place) -> list[str]:
+    found = []
+    if reason := _core.why_no_placement():
+        found.append(f"{reason}; only the local node can be asked for")
+    try:
+        with tempfile.NamedTemporaryFile(dir=files.name.removeprefix("file:")) as sample:
+            if not _core.File.open(sample.name).has_direct_io:
+                found.append(f"{files.name} has no O_DIRECT, so its reads go through the page cache")
+    except OSError as error:
+        found.append(f"{files.name} cannot be written ({error.strerror}); set TMPDIR to a folder that can")
+    return found
+
+
+def _profile() -> dict[str, Any]:
+    path = _core.profile_path()
+    try:
+        return {"path": str(path), "values": _core.load_profile(), "problem": None}
+    except FileNotFoundError:
+        problem = "not measured, so defaults apply; run `memferry probe --measure`"
+    except (OSError, ValueError) as error:
+        problem = str(error)
+    return {"path": str(path), "values": {}, "problem": problem}
+
+
+def _print(report: dict[str, Any]) -> None:
+    print(f"{report['threads']} threads, {format_size(report['memory'])} of memory\n")
+    display.print_table(
+        ["place", "capacity", "cpus", "bandwidth", "latency", "also named"],
+        (
+            [
+                place["name"],
+                format_size(place["capacity"]),
+                len(place["cpus"]) or "",
+                f"{place['bandwidth'] / 1e9:.0f} GB/s" if place["bandwidth"] else "",
+                f"{place['latency_ns']} ns" if place["latency_ns"] else "",
+                ", ".join(name for name, meant in report["names"].items() if meant == place["name"]),
+            ]
+            for place in report["places"]
+        ),
+        right=range(1, 5),
+    )
+    print()
+    display.print_table(
+        ["engine", "state"],
+        ([one["name"], one["why_unavailable"] or one["description"]] for one in report["engines"]),
+    )
+    print()
+    display.print_table(
+        ["from", "to", "route"],
+        ([one["from"], one["to"], ", staging, ".join(one["engines"]) or "none"] for one in report["routes"]),
+    )
+    for restriction in report["restrictions"]:
+        print(f"\nRestricted: {restriction}")
+    print(f"\nProfile: {report['profile']['problem'] or report['profile']['path']}")
+    for name, value in report["profile"]["values"].items():
+        print(f"  {name} = {value:.0f}")

@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Installs the missing Debian packages of one group. Without apt, it names them.
+set -euo pipefail
+
+case ${1:-} in
+  build)
+    wanted=(g++ cmake ninja-build pkg-config python3-dev python3-venv
+      libhwloc-dev libhwy-dev libnuma-dev liburing-dev nlohmann-json3-dev)
+    ;;
+  test) wanted=(libgtest-dev) ;;
+  lint) wanted=(git clang-format clang-tidy shellcheck) ;;
+  *)
+    echo "usage: $0 build|test|lint" >&2
+    exit 2
+    ;;
+esac
+
+if ! command -v apt-get >/dev/null; then
+  echo "This is not Debian. If the next step fails, install your system's equivalents of: ${wanted[*]}"
+  exit 0
+fi
+
+missing=()
+for package in "${wanted[@]}"; do
+  [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+done
+((${#missing[@]})) || exit 0
+
+as_root=()
+if ((EUID != 0)); then
+  if ! command -v sudo >/dev/null; then
+    echo "Packages are missing. As root, run: apt-get install ${missing[*]}" >&2
+    exit 1
+  fi
+  as_root=(sudo)
+fi
+echo "Installing ${missing[*]}"
+"${as_root[@]}" apt-get update -qq
+"${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
