@@ -20,6 +20,18 @@ void bind_move(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_query(nb::module_& module);
 
+/// Releases the GIL for its lifetime.
+class WithoutGil {
+ public:
+  WithoutGil() noexcept : state_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil();
+
+ private:
+  PyThreadState* state_;
+};
+
 /// Bytes that Python sees through the buffer protocol, and their owner.
 struct Memory {
   std::span<const std::byte> bytes;
@@ -45,7 +57,7 @@ bool wait_interruptibly(WaitUntil wait_until, Deadline limit = kNever) {
   } const release_after;
   while (true) {
     {
-      const nb::gil_scoped_release unlocked;
+      const WithoutGil unlocked;
       if (wait_until(std::min(limit, Clock::now() + std::chrono::milliseconds(100)))) return true;
     }
     if (PyErr_CheckSignals() != 0) throw nb::python_error();

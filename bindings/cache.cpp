@@ -33,7 +33,7 @@ void make_stream(ArrayStream* self, const std::vector<std::pair<nb::handle, bool
     views.back().writable = views.back().writable && write_back;
     options.write_back = options.write_back || write_back;
   }
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   new (self) ArrayStream(std::move(views), std::move(options));
 }
 
@@ -68,8 +68,6 @@ void bind_fetch(nb::module_& module) {
             std::vector<Extent> extents;
             extents.reserve(ranges.size());
             for (const auto& [offset, size] : ranges) extents.push_back({offset, size});
-            std::optional<nb::gil_scoped_release> unlocked;
-            if (cold == Fetch::Route::page_cache) unlocked.emplace();
             new (self) Fetch(file, std::move(extents), cold);
           },
           "file"_a, "extents"_a, "cold"_a)

@@ -40,7 +40,7 @@ void bind_memory(nb::module_& module) {
         const Buffer buffer(place, size, {prefault});
         return Memory{buffer.span(), true, buffer.region().owner};
       },
-      "place"_a, "size"_a, "prefault"_a, nb::call_guard<nb::gil_scoped_release>());
+      "place"_a, "size"_a, "prefault"_a, nb::call_guard<WithoutGil>());
   module.def(
       "where", [](nb::handle array) { return where(view_of(array).hull()); }, "array"_a);
 
@@ -52,7 +52,7 @@ void bind_memory(nb::module_& module) {
       .def("require_size", &File::require_size, "end"_a)
       .def("mapped",
            [](File& file) {
-             return Memory{file.mapped(), false, file.shared_from_this()};
+             return Memory{file.mapped(), false, file.mapping_owner()};
            })
       .def(
           "resident",

@@ -35,7 +35,7 @@ void signal_when_done(const Ticket& ticket, int event) {
 // A short copy is over sooner than the GIL could be released and taken again.
 template <class Start>
 Ticket start(std::uint64_t bytes, Start call) {
-  std::optional<nb::gil_scoped_release> unlocked;
+  std::optional<WithoutGil> unlocked;
   if (bytes > 64 * KiB) unlocked.emplace();
   return call();
 }
@@ -43,7 +43,7 @@ Ticket start(std::uint64_t bytes, Start call) {
 // Times the cpu engine with settings other than the profile's.
 double time_cpu_copy(nb::handle dst, nb::handle src, unsigned threads, bool non_temporal, int repeats) {
   const ArrayView to = view_of(dst), from = view_of(src);
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   Mover mover({make_cpu_engine({threads, non_temporal ? 1 : UINT64_MAX})});
   mover.copy(to, from, {"cpu"}).wait();
   const Deadline begin = Clock::now();

@@ -1,6 +1,7 @@
 // Python objects as owners of regions. An engine's thread must never wait for the GIL: its holder may be
 // waiting for that engine, or Python may be gone. So such a thread leaves the object for Python to release.
 #include <pthread.h>
+#include <unistd.h>
 
 #include <thread>
 
@@ -30,6 +31,15 @@ void drop(Export* item) {
 }
 
 }  // namespace
+
+WithoutGil::~WithoutGil() {
+  try {
+    PyEval_RestoreThread(state_);
+  } catch (...) {
+    // Python is exiting, and ends its daemon threads by unwinding them, which would abort the process here.
+    while (true) pause();
+  }
+}
 
 void release_dropped_objects() {
   for (Export* item = dropped.exchange(nullptr); item != nullptr;) {

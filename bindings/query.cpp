@@ -33,7 +33,7 @@ bool ascend_to(std::span<const std::byte> bytes, std::int64_t limit) {
 
 bool offsets_in_bounds(nb::handle offsets, int width, std::int64_t limit) {
   const ArrayView view = view_of(offsets);
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   return width == 4 ? ascend_to<std::int32_t>(view.hull(), limit)
                     : ascend_to<std::int64_t>(view.hull(), limit);
 }
@@ -43,7 +43,7 @@ bool views_in_bounds(nb::handle views, std::vector<std::uint64_t> buffer_sizes) 
   constexpr std::uint32_t kLongestInline = 12;
   const ArrayView view = view_of(views);
   const auto bytes = view.hull();
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   const std::uint64_t buffer_count = buffer_sizes.size();
   buffer_sizes.push_back(0);  // Stands for every index that is too large.
   bool outside = false;

@@ -184,11 +184,22 @@ def _open(source: object, write: bool) -> Array:
         raise ValueError("a 0-dimensional array has no rows to stream")
     if write:
         require_plain(array)
+        if array.flags.writeable and _may_overlap_itself(array):
+            raise ValueError("write_back names a view whose items overlap; use halo= instead")
         if not array.flags.writeable:
             raise ValueError(
                 "write_back names a read-only array; map it with mode 'r+', or name only the others"
             )
     return array
+
+
+def _may_overlap_itself(array: Array) -> bool:
+    reach = array.itemsize
+    for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if array.size and length > 1 and stride < reach:
+            return True
+        reach += stride * (length - 1)
+    return False
 
 
 def _map_npy(path: StrPath, write: bool) -> Array:

@@ -1,6 +1,7 @@
 """Copies that do not make the caller wait."""
 
 import os
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,10 @@ def copy(dst: object, src: object, *, engine: str | None = None, after: Ticket |
     if to.shape != source.shape or to.dtype != source.dtype:
         to, source = _as_equal_bytes(to, source)
     require_plain(to)
+    if type(dst) is np.memmap and type(src) is np.memmap and _are_two_maps_of_one_file(dst, src):
+        # Their addresses cannot show whether they overlap.
+        staged = np.empty_like(source)
+        after, source, engine = _core.copy(staged, source, "", after), staged, None
     return _core.copy(to, source, engine or "", after)
 
 
@@ -39,6 +44,12 @@ def fill(dst: object, value: int = 0, *, engine: str | None = None, after: Ticke
         return _core.fill(to, value, engine or "", after)
     item = np.full(to.itemsize, value, np.uint8).view(to.dtype)
     return copy(to, np.broadcast_to(item, to.shape), engine=engine, after=after)
+
+
+def _are_two_maps_of_one_file(one: Any, other: Any) -> bool:
+    if one._mmap is other._mmap or not (one.filename and other.filename):
+        return False
+    return bool(os.path.realpath(one.filename) == os.path.realpath(other.filename))
 
 
 def _as_equal_bytes(dst: Array, src: Array) -> tuple[Array, Array]:

@@ -30,6 +30,13 @@ std::vector<TileSource> make_sources(std::vector<ArrayView> arrays, const Stream
   std::vector<TileSource> sources;
   sources.reserve(arrays.size());
   for (ArrayView& array : arrays) sources.emplace_back(std::move(array), options);
+  for (const TileSource& written : sources) {
+    const auto aliased = [&](const TileSource& other) { return written.aliases(other); };
+    if (written.writes_back() && std::ranges::any_of(sources, aliased)) {
+      throw Error::invalid(
+          "two arrays overlap in one file and one is written back; stream it once, with a halo");
+    }
+  }
   return sources;
 }
 

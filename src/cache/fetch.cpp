@@ -8,6 +8,9 @@
 
 namespace memferry {
 
+// From this length, the speed of the kernel's read-ahead outweighs what it reads past the end.
+constexpr std::uint64_t kReadAheadFrom = 1 * MiB;
+
 Fetch::Fetch(File& file, std::vector<Extent> extents, Route cold)
     : file_(file.shared_from_this()), extents_(std::move(extents)), route_(cold) {
   std::uint64_t end = 0;
@@ -23,10 +26,7 @@ Fetch::Fetch(File& file, std::vector<Extent> extents, Route cold)
     read_direct();
     return;
   }
-  for (const Extent& extent : extents_) {
-    if (route_ == Route::page_cache) file.warm(extent);
-    parts_.push_back(file.mapped().subspan(extent.offset, extent.size));
-  }
+  for (const Extent& extent : extents_) parts_.push_back(file.mapped().subspan(extent.offset, extent.size));
 }
 
 void Fetch::read_direct() {
@@ -54,6 +54,15 @@ void Fetch::read_direct() {
 
 bool Fetch::wait_until(Deadline deadline) const {
   if (route_ == Route::direct) return ticket_.wait_until(deadline);
+  if (route_ == Route::page_cache) {
+    // The short ones are only started, so that they are under way during the long ones.
+    for (const Extent& extent : extents_) {
+      if (extent.size < kReadAheadFrom) file_->warm(extent);
+    }
+    for (const Extent& extent : extents_) {
+      if (extent.size >= kReadAheadFrom) file_->read_into_page_cache(extent);
+    }
+  }
   // Mapping the pages here turns what would be SIGBUS in the consumer into an error.
   for (std::size_t i = 0; i < parts_.size(); ++i) {
     const int code = parts_[i].empty() ? 0 : populate_for_reading(parts_[i]);

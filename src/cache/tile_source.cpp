@@ -93,6 +93,14 @@ TileSource::Cost TileSource::cost(std::uint64_t row_count) const {
   return {footprint(size) + row_numbers + (size < kPadFrom ? 0 : more_runs * kBookkeepingPerRun), work};
 }
 
+bool TileSource::aliases(const TileSource& other) const {
+  if (!mapping_ || !other.mapping_ || !mapping_->file().same_as(other.mapping_->file())) return false;
+  const Extent own = mapping_->extent_of(array_.hull()),
+               theirs = other.mapping_->extent_of(other.array_.hull());
+  const bool one_mapping = other.mapping_->extent_of(array_.hull()) == own;
+  return !one_mapping && own.offset < theirs.end() && theirs.offset < own.end();
+}
+
 void TileSource::require_in_file(const ArrayView& part) const {
   if (mapping_ && part.size_bytes() != 0)
     mapping_->file().require_size(mapping_->extent_of(part.hull()).end());

@@ -34,6 +34,9 @@ class TileSource {
   [[nodiscard]] bool writes_back() const noexcept { return array_.writable; }
   [[nodiscard]] Cost cost(std::uint64_t row_count) const;
 
+  /// Whether `other` has some of the same bytes of a file, at other addresses.
+  [[nodiscard]] bool aliases(const TileSource& other) const;
+
   /// Starts to load `part`, which is some rows of array().
   [[nodiscard]] Loaded load(ArrayView part, StreamStats& stats) const;
 

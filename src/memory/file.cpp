@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -76,11 +77,12 @@ File::File(int descriptor, std::string name, Access access)
   posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
   const auto size = static_cast<std::size_t>(status.st_size);
   void* mapped = mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor, 0);
-  if (mapped != MAP_FAILED) mapped_ = {static_cast<const std::byte*>(mapped), size};
+  if (mapped == MAP_FAILED) return;
+  mapped_ = {static_cast<const std::byte*>(mapped), size};
+  mapping_owner_.reset(mapped, [pages = mapped_](const void*) { unmap_pages(pages); });
 }
 
 File::~File() {
-  unmap_pages(mapped_);
   if (direct_) close(direct_->descriptor);
   close(descriptor_);
 }
@@ -135,6 +137,18 @@ bool File::page_resident(std::uint64_t offset) const noexcept {
   if (preadv2(descriptor_, &into, 1, static_cast<off_t>(offset), RWF_NOWAIT) == 1) return true;
   // tmpfs cannot be asked, and is all resident.
   return errno == EOPNOTSUPP;
+}
+
+void File::read_into_page_cache(Extent extent) const {
+  // Our own descriptor has read-ahead off. Sending to /dev/null copies nothing.
+  const int from = ::open(proc_path(descriptor_).c_str(), O_RDONLY | O_CLOEXEC);
+  const int nowhere = ::open("/dev/null", O_WRONLY | O_CLOEXEC);
+  auto at = static_cast<off_t>(extent.offset);
+  while (static_cast<std::uint64_t>(at) < extent.end() &&
+         sendfile(nowhere, from, &at, extent.end() - at) > 0) {
+  }
+  close(nowhere);
+  close(from);
 }
 
 void File::warm(Extent extent) const noexcept {

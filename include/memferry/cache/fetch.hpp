@@ -13,7 +13,7 @@ class Fetch {
  public:
   enum class Route {
     direct,      ///< Into one pooled buffer, past the page cache.
-    page_cache,  ///< Exactly these bytes into the page cache, and seen through the file's mapping.
+    page_cache,  ///< Into the page cache, by the thread that waits, and seen through the file's mapping.
     resident,    ///< Already in the page cache, and seen through the mapping.
   };
 
@@ -36,7 +36,7 @@ class Fetch {
 
   /// Keeps parts() valid after the Fetch is gone.
   [[nodiscard]] std::shared_ptr<const void> owner() const {
-    return route_ == Route::direct ? buffer_ : file_;
+    return route_ == Route::direct ? buffer_ : file_->mapping_owner();
   }
 
  private:

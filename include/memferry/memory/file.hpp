@@ -54,11 +54,18 @@ class File : public std::enable_shared_from_this<File> {
   /// The file as large as it was when opened, mapped read-only. Empty if it cannot be mapped.
   [[nodiscard]] std::span<const std::byte> mapped() const noexcept { return mapped_; }
 
+  /// Keeps mapped() valid, but not the descriptors open.
+  [[nodiscard]] const std::shared_ptr<const void>& mapping_owner() const noexcept { return mapping_owner_; }
+
   /// Whether `extent` seems to be in the page cache. It looks at a sample of pages, so use it for speed only.
   [[nodiscard]] bool resident(Extent extent) const noexcept;
 
   /// Starts to read exactly `extent` into the page cache.
   void warm(Extent extent) const noexcept;
+
+  /// Reads `extent` into the page cache, and a little more, and waits for that. It takes half the time
+  /// of warm(), because the kernel's own read-ahead uses large folios. A failure leaves the pages cold.
+  void read_into_page_cache(Extent extent) const;
 
  private:
   [[nodiscard]] bool page_resident(std::uint64_t offset) const noexcept;
@@ -70,6 +77,7 @@ class File : public std::enable_shared_from_this<File> {
   bool mincore_works_ = false;
   std::optional<Direct> direct_;
   std::span<const std::byte> mapped_;
+  std::shared_ptr<const void> mapping_owner_;
 };
 
 /// The place of a file that was opened by its path.

@@ -51,7 +51,8 @@ class Mover {
   /// The process's Mover, with the cpu and file engines. It is never destroyed.
   [[nodiscard]] static Mover& shared();
 
-  /// The ends may overlap. A large cold range of a mapped file is read or written as that file.
+  /// The ends may overlap, unless through two mappings of one file.
+  /// A large cold range of a mapped file is read or written as that file.
   Ticket copy(const Region& dst, const Region& src, const CopyOptions& options = {});
 
   /// Many copies under one ticket, in no order. Requires that no destination overlaps another region.

@@ -15,7 +15,7 @@ import memferry
 from memferry._core import format_size
 from memferry.cli import display
 from memferry.query import outputs
-from memferry.query.database import scratch_folder
+from memferry.query.database import interruptibly, scratch_folder
 from memferry.query.duck import Session, Tables, opened
 from memferry.query.sources import Format
 
@@ -46,7 +46,7 @@ def run(
                 if file_format:
                     outputs.write(session.connection, session.sql, staged, file_format)
                 else:
-                    first_rows = _first_rows(session)
+                    first_rows = interruptibly(session.connection, lambda: _first_rows(session))
         if not file_format:
             _print_rows(*first_rows)
         elif not output:

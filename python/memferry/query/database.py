@@ -2,9 +2,14 @@
 
 import atexit
 import ctypes
+import dataclasses
 import glob
 import os
 import secrets
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
 
 import duckdb
 
@@ -14,10 +19,22 @@ from memferry.query.table import FileTable
 
 Connection = duckdb.DuckDBPyConnection
 
+_Result = TypeVar("_Result")
+
 _READERS = {Format.PARQUET: "read_parquet", Format.CSV: "read_csv", Format.JSON: "read_json"}
 
+_MOST_REMEMBERED_FILES = 10_000
+
+
+@dataclasses.dataclass
+class _Database:
+    connection: Connection
+    # The Parquet files whose metadata DuckDB may have cached, each with what tells its version.
+    versions: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+
+
 # Starting a database takes longer than many queries, so one is kept for the next.
-_idle: list[Connection] = []
+_idle: list[_Database] = []
 
 
 def _abandon_in_child() -> None:
@@ -37,14 +54,27 @@ class Lease:
         try:
             self._database = _idle.pop()
         except IndexError:
-            self._database = _start()
-        self.connection = self._database.cursor()
+            self._database = _Database(_start())
+        self.connection = self._database.connection.cursor()
         self.reusable = True  # Clear it before a statement that may leave a table or a setting behind.
         self._limited = False
 
     def limit_memory(self, size: int) -> None:
         self._limited = True
         self.connection.execute(f"set memory_limit = '{size}B'")
+
+    def cache_parquet_metadata(self, paths: list[str]) -> None:
+        """Spare DuckDB reading each footer three times a query. Requires that it reads no other Parquet file.
+
+        DuckDB would miss a file that was replaced by one of the same size and modification time.
+        """
+        known = self._database.versions
+        for path in paths:
+            status = os.stat(path)
+            version = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+            if len(known) > _MOST_REMEMBERED_FILES or known.setdefault(path, version) != version:
+                return
+        self.connection.execute("set session parquet_metadata_cache = true")
 
     def __enter__(self) -> "Lease":
         return self
@@ -53,12 +83,34 @@ class Lease:
         self.connection.close()
         if error is None and self.reusable and not _idle:
             if self._limited:
-                self._database.execute("reset memory_limit")
+                self._database.connection.execute("reset memory_limit")
             _idle.append(self._database)
         else:
-            self._database.close()
+            self._database.connection.close()
         if isinstance(error, duckdb.Error):
             raise _as_builtin(error) from None
+
+
+def interruptibly(connection: Connection, query: Callable[[], _Result]) -> _Result:
+    """Run `query` on another thread, since DuckDB does not look for Ctrl-C during a long task."""
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(query())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    if threading.current_thread() is not threading.main_thread():
+        return query()
+    threading.Thread(target=run, name="memferry query").start()
+    try:
+        return outcome.result()
+    finally:
+        # Again and again, since an interrupt that comes before the query has begun is forgotten.
+        while not outcome.done():
+            connection.interrupt()
+            wait([outcome], timeout=0.02)
 
 
 def scratch_folder() -> str:
@@ -80,6 +132,8 @@ def _start() -> Connection:
 def _as_builtin(error: duckdb.Error) -> Exception:
     if isinstance(error, duckdb.OutOfMemoryException):
         return MemoryError(f"{str(error).splitlines()[0]}; give a larger budget")
+    if isinstance(error, duckdb.InternalException):
+        return ValueError(f"{str(error).splitlines()[0]} (a file's text may not be valid UTF-8)")
     return OSError(str(error)) if isinstance(error, duckdb.IOException) else ValueError(str(error))
 
 
@@ -98,5 +152,6 @@ def own_reader(table: FileTable) -> str | None:
     """
     if table.format not in _READERS:
         return None
-    paths = ", ".join(literal(glob.escape(os.path.abspath(path))) for path in table.files)
+    # DuckDB's patterns have no way to spell a backslash, but one that matches nothing is taken as a path.
+    paths = ", ".join(literal(path if "\\" in path else glob.escape(path)) for path in table.files)
     return f"{_READERS[table.format]}([{paths}]{', hive_partitioning = false' if table.is_one_file else ''})"

@@ -12,10 +12,11 @@ import pyarrow as pa
 
 from memferry.base import Size, StrPath, to_bytes
 from memferry.query import outputs
-from memferry.query.database import Connection, Lease, identifier, own_reader
+from memferry.query.database import Connection, Lease, identifier, interruptibly, own_reader
 from memferry.query.duck_source import BLANK, TableSource
 from memferry.query.pipeline import DEFAULT_BUDGET, Allowance
 from memferry.query.references import find_references
+from memferry.query.sources import Format
 from memferry.query.table import FileTable
 
 Tables = Mapping[str, object]
@@ -47,7 +48,7 @@ def sql(
     file_format = None if output is None else outputs.format_for(output)
     with opened(query, tables, budget) as session:
         if output is None or file_format is None:
-            return _to_table(session.connection.sql(session.sql))
+            return interruptibly(session.connection, lambda: _to_table(session.connection.sql(session.sql)))
         outputs.write(session.connection, session.sql, output, file_format)
         return None
 
@@ -87,13 +88,21 @@ def opened(
     with Lease() as lease:
         references = find_references(lease.connection, query)
         lease.reusable = references.names is not None
-        if lease.reusable and not lease.connection.extract_statements(query):
+        if references.names == [] and not lease.connection.extract_statements(query):
             raise ValueError("the query is empty")
         session = Session(lease.connection, references.sql)
         joins = references.names is None or len(references.names) > 1
         try:
             for name, source in _named(tables or {}, references.names, references.paths).items():
-                _register(session, name, source, allowance, joins=joins, for_plan=for_plan)
+                if isinstance(source, str | os.PathLike | list | tuple):
+                    session.tables[name] = FileTable(source)
+                else:
+                    lease.connection.register(name, source)
+            parquet = [table for table in session.tables.values() if table.format is Format.PARQUET]
+            if parquet and not references.opens_files:
+                lease.cache_parquet_metadata([path for table in parquet for path in table.files])
+            for name in session.tables:
+                _create_view(session, name, allowance, joins=joins, for_plan=for_plan)
             if total is not None:
                 lease.limit_memory(total - ours if session.sources else total)
             yield session
@@ -101,6 +110,7 @@ def opened(
             raise next((source.error for source in session.sources.values() if source.error), error) from None
         finally:
             # First, so that no thread of DuckDB's is inside a scan.
+            lease.connection.interrupt()
             lease.connection.close()
             for source in session.sources.values():
                 source.close()
@@ -125,14 +135,8 @@ def _named(tables: Tables, mentioned: list[str] | None, paths: list[str]) -> dic
     return {name: source for name, source in named.items() if name.lower() in used}
 
 
-def _register(
-    session: Session, name: str, source: object, allowance: Allowance, *, joins: bool, for_plan: bool
-) -> None:
-    connection = session.connection
-    if not isinstance(source, str | os.PathLike | list | tuple):
-        connection.register(name, source)
-        return
-    table = session.tables[name] = FileTable(source)
+def _create_view(session: Session, name: str, allowance: Allowance, *, joins: bool, for_plan: bool) -> None:
+    connection, table = session.connection, session.tables[name]
     rows = own_reader(table)
     if rows is None or (for_plan and not table.is_text):
         prefix = f"{len(session.sources)}:" if for_plan else ""

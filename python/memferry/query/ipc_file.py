@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
-from memferry import _core
 from memferry.query.bounds import BoundsChecker
-from memferry.query.unit import Extent, Parts, PatchworkFile, Unit, merged
+from memferry.query.unit import Extent, OpenFile, Parts, PatchworkFile, Unit, merged
 from memferry.query.unread import ElsewhereError, UnreadBatch, whole_unit
 
 # Small batches are fetched together, up to this many bytes or batches.
@@ -18,6 +17,9 @@ _GROUP_BATCHES = 32
 
 # The headers of this many batches are asked of the disk at once.
 _HEADERS_AT_ONCE = 128
+
+# When a batch's columns are resident, so many are used in place unchecked. A wrong guess costs page faults.
+_RESIDENT_RUN = 16
 
 _MAP_NORESERVE = 0x4000
 
@@ -37,8 +39,8 @@ class _Opened:
     reads the header, and then copies each range of those columns.
     """
 
-    def __init__(self, file: _core.File, path: str, columns: list[int]) -> None:
-        source = self.source = PatchworkFile(file, path)
+    def __init__(self, stored: OpenFile, columns: list[int]) -> None:
+        source = self.source = PatchworkFile(stored)
         options = pa.ipc.IpcReadOptions(included_fields=columns, use_threads=False)
         self.reader = pa.ipc.open_file(source.open(), options=options)
         if self.reader.num_record_batches == 0:
@@ -74,53 +76,111 @@ class _Blanks:
         return self.buffer.slice(0, size)
 
 
+class _Headers:
+    """Finds the batches' headers, and starts to read many together; pyarrow would wait for each in turn."""
+
+    def __init__(self, stored: OpenFile, schema: pa.Schema) -> None:
+        self._opened = _Opened(stored, [0] if schema else [])
+        self._found: dict[int, Extent] = {}
+
+    def find(self, index: int, at_once: int = _HEADERS_AT_ONCE) -> Extent:
+        reader = self._opened.reader
+        if index not in self._found:
+            indexes = range(index, min(index + at_once, reader.num_record_batches))
+            self._found = {i: self._opened.first_read_of(reader.get_batch, i) for i in indexes}
+            for offset, size in self._found.values():
+                self._opened.source.file.warm(offset, min(size, 1 << 20))
+        return self._found[index]
+
+
 class IpcFileReader:
-    def __init__(self, file: _core.File, path: str) -> None:
-        self._file = file
-        self._path = path
-        reader = pa.ipc.open_file(PatchworkFile(file, path).open())
+    def __init__(self, stored: OpenFile) -> None:
+        self._stored = stored
+        self._file = stored.file
+        reader = pa.ipc.open_file(PatchworkFile(stored).open())
         self.schema = reader.schema
+        self._size = len(stored.file.mapped())
         self._batch_count = reader.num_record_batches
 
-    def count_rows(self) -> int:
-        opened = _Opened(self._file, self._path, [])
-        headers, blanks = self._headers(), _Blanks(opened.source)
+    def count_rows(self, *, checked: bool) -> int | None:
+        if not checked and self._file.resident(0, self._size):
+            return int(self._mapped_reader.count_rows())
+        opened = _Opened(self._stored, [])
+        headers = map(_Headers(self._stored, self.schema).find, range(self._batch_count))
+        blanks = _Blanks(opened.source)
         with opened.source.serving(lambda _, size: blanks.serve(next(headers), size)):
-            return int(opened.reader.count_rows())
+            if not checked:
+                return int(opened.reader.count_rows())
+            rows = 0
+            try:
+                for index in range(self._batch_count):
+                    # Its first column must have that many rows, and buffers to hold them.
+                    batch = opened.reader.get_batch(index).select([0] if self.schema else [])
+                    batch.validate()
+                    rows += batch.num_rows
+            except (pa.ArrowException, OSError):
+                return None
+            return rows
 
     def units(self, columns: list[int], largest: int) -> Iterator[Unit]:
-        opened = _Opened(self._file, self._path, [])
-        blanks, checker = _Blanks(opened.source), BoundsChecker()
-        decoding: _Decoding | None = None
+        checker = BoundsChecker()
         group: list[UnreadBatch] = []
-        group_size = 0
-        for index, header in enumerate(self._headers()):
-            batch = None if decoding else _unread(opened, blanks, index, header, columns)
-            size = sum(size for _, size in batch.extents) if batch else 0
-            is_full = group_size + size > min(largest, _GROUP_BYTES) or len(group) == _GROUP_BATCHES
-            if group and (is_full or not batch):
+        for planned in self._plan(columns, largest, checker):
+            joins = isinstance(planned, UnreadBatch) and len(group) < _GROUP_BATCHES
+            if group and not (
+                joins and sum(one.size for one in [*group, planned]) <= min(largest, _GROUP_BYTES)
+            ):
                 yield whole_unit(group, checker, len(group) / self._batch_count)
-                group, group_size = [], 0
-            if not batch:
-                decoding = decoding or _Decoding(self._file, self._path, columns, checker)
-                yield decoding.unit(index, 1 / self._batch_count)
-            elif size > largest:
-                yield from batch.slices(opened.source, checker, largest, 1 / self._batch_count)
+                group = []
+            if isinstance(planned, UnreadBatch):
+                group.append(planned)
             else:
-                group.append(batch)
-                group_size += size
+                yield planned
         if group:
             yield whole_unit(group, checker, len(group) / self._batch_count)
 
-    def _headers(self) -> Iterator[Extent]:
-        """Give each batch's header, and start to read many together; pyarrow would wait for each in turn."""
-        opened = _Opened(self._file, self._path, [0] if self.schema else [])
-        for first in range(0, self._batch_count, _HEADERS_AT_ONCE):
-            indexes = range(first, min(first + _HEADERS_AT_ONCE, self._batch_count))
-            headers = [opened.first_read_of(opened.reader.get_batch, index) for index in indexes]
-            for offset, size in headers:
-                self._file.warm(offset, min(size, 1 << 20))
-            yield from headers
+    def _plan(self, columns: list[int], largest: int, checker: BoundsChecker) -> Iterator[Unit | UnreadBatch]:
+        """Give units, and between them the batches that may share one."""
+        opened = _Opened(self._stored, [])
+        headers, blanks = _Headers(self._stored, self.schema), _Blanks(opened.source)
+        decoding: _Decoding | None = None
+        share = 1 / max(1, self._batch_count)
+        index, is_resident = 0, True
+        while index < self._batch_count:
+            header = headers.find(index, 1 if is_resident else _HEADERS_AT_ONCE)
+            batch = None if decoding else _unread(opened, blanks, index, header, columns)
+            is_resident = batch is not None and batch.size <= largest and self._is_resident(batch)
+            count = min(_RESIDENT_RUN, self._batch_count - index) if is_resident else 1
+            if batch is None:
+                decoding = decoding or _Decoding(self._stored, columns, checker)
+                yield decoding.unit(index, share)
+            elif is_resident:
+                in_place = functools.partial(self._in_place, range(index, index + count), columns, checker)
+                yield Unit([], in_place, count * share, resident_size=count * batch.size)
+            elif batch.size > largest:
+                yield from batch.slices(opened.source, checker, largest, share)
+            else:
+                yield batch
+            index += count
+
+    def _is_resident(self, batch: UnreadBatch) -> bool:
+        return (
+            not self._stored.copy
+            and batch.size > 0
+            and all(self._file.resident(*extent) for extent in merged(batch.extents))
+        )
+
+    @functools.cached_property
+    def _mapped_reader(self) -> pa.ipc.RecordBatchFileReader:
+        return pa.ipc.open_file(pa.py_buffer(self._file.mapped()))
+
+    def _in_place(
+        self, indexes: range, columns: list[int], checker: BoundsChecker, _: Parts
+    ) -> Iterator[pa.RecordBatch]:
+        """Give each batch only when it is wanted, so that the check leaves it in the CPU's cache."""
+        for index in indexes:
+            self._file.require_size(self._size)
+            yield checker.check(self._mapped_reader.get_batch(index).select(columns))
 
 
 def _unread(
@@ -139,8 +199,8 @@ def _unread(
 class _Decoding:
     """Units for batches that are compressed, or in the other byte order."""
 
-    def __init__(self, file: _core.File, path: str, columns: list[int], checker: BoundsChecker) -> None:
-        self._open = functools.partial(_Opened, file, path, columns)
+    def __init__(self, stored: OpenFile, columns: list[int], checker: BoundsChecker) -> None:
+        self._open = functools.partial(_Opened, stored, columns)
         self._checker = checker
         self._planner = self._open()
         self._zeros = pa.py_buffer(mmap.mmap(-1, self._planner.source.size, mmap.MAP_PRIVATE, mmap.PROT_READ))

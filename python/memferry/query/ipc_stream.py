@@ -1,29 +1,34 @@
 """Arrow IPC streams. They have no index, so each message's header is read to find the next."""
 
+import dataclasses
+import re
 from collections.abc import Iterator
 
 import pyarrow as pa
 
-from memferry import _core
 from memferry.query.bounds import BoundsChecker
-from memferry.query.unit import PatchworkFile, Unit
+from memferry.query.unit import OpenFile, PatchworkFile, Unit
 from memferry.query.unread import ElsewhereError, UnreadBatch, whole_unit
 
 _READ_AHEAD = 8 << 20
+_END_MARKER_BYTES = 8
 
 
 class IpcStreamReader:
-    def __init__(self, file: _core.File, path: str) -> None:
-        self._file = file
-        self._path = path
-        self.schema = pa.ipc.open_stream(PatchworkFile(file, path).open()).schema
+    def __init__(self, stored: OpenFile) -> None:
+        self._stored = stored
+        self._file = stored.file
+        self.schema = pa.ipc.open_stream(PatchworkFile(stored).open()).schema
 
-    def count_rows(self) -> None:
+    def count_rows(self, *, checked: bool) -> None:
         return None
 
     def units(self, columns: list[int], largest: int) -> Iterator[Unit]:
         """Fetch the columns of large uncompressed batches. Read others whole, through the page cache."""
-        source = PatchworkFile(self._file, self._path)
+        source = PatchworkFile(self._stored)
+        # Batches are built again from fetched bytes, so only dictionaries would stay views of the mapping.
+        may_map = not any(re.search("dictionary<|extension<", str(kind)) for kind in self.schema.types)
+        bodies = PatchworkFile(dataclasses.replace(self._stored, copy=False)) if may_map else source
         checker = BoundsChecker()
         reads_whole = False
         warmed = 0
@@ -31,7 +36,7 @@ class IpcStreamReader:
         def serve(offset: int, size: int) -> pa.Buffer:
             nonlocal warmed
             if not reads_whole or size > largest:
-                return source.map_if_large(offset, size)
+                return bodies.map_if_large(offset, size)
             if offset + size + _READ_AHEAD // 2 > warmed:
                 start, warmed = max(warmed, offset), offset + size + _READ_AHEAD
                 self._file.warm(start, warmed - start)
@@ -51,3 +56,6 @@ class IpcStreamReader:
                 reads_whole = False
                 unit = whole_unit([unread], checker, share)
                 yield from unread.slices(source, checker, largest, share) if unit.size > largest else [unit]
+        # The format lets a writer leave the marker out, but then a cut between batches would go unseen.
+        if source.tell() - start < _END_MARKER_BYTES:
+            raise pa.ArrowInvalid("it has no end-of-stream marker; was its writer closed?")

@@ -1,12 +1,14 @@
 """Streams a query's result to a file."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
+import duckdb
 import pyarrow as pa
 
 from memferry.base import StrPath, replacing
-from memferry.query.database import Connection, literal
+from memferry.query.database import Connection, interruptibly, literal
 from memferry.query.sources import Format, format_by_name
 
 _COMPRESSORS = {".gz": "gzip", ".zst": "zstd"}
@@ -23,26 +25,39 @@ def format_for(path: StrPath) -> Format:
     return found
 
 
+def _batches(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    try:
+        yield from reader
+    except OSError as error:
+        # Arrow's stream interface keeps only the text of DuckDB's error, which starts with its kind.
+        kinds = {"IO": duckdb.IOException, "Out of Memory": duckdb.OutOfMemoryException}
+        raise kinds.get(str(error).partition(" Error")[0], duckdb.Error)(str(error)) from None
+
+
 def write(connection: Connection, sql: str, path: StrPath, file_format: Format) -> None:
     """Write the result of `sql`. An earlier file at `path` stays until the new one is whole."""
     with replacing(os.path.expanduser(path)) as temporary:
-        result = connection.sql(sql)
-        if result is None:
-            raise ValueError("the query gives no rows to write")
-        if file_format in (Format.ARROW_FILE, Format.ARROW_STREAM):
-            reader = result.to_arrow_reader()
-            new = pa.ipc.new_file if file_format is Format.ARROW_FILE else pa.ipc.new_stream
-            with new(temporary, reader.schema) as writer:
-                for batch in reader:
-                    writer.write_batch(batch)
-            return
-        options = [f"format {file_format.name}", "use_tmp_file false"]
-        suffixes = [suffix.lower() for suffix in Path(path).suffixes[-2:]] or [""]
-        if suffixes[-1] in _COMPRESSORS:
-            options.append(f"compression {_COMPRESSORS[suffixes.pop()]}")
-        if file_format is Format.CSV and suffixes[-1:] == [".tsv"]:
-            options.append("delimiter '\t'")
-        if file_format is Format.JSON and suffixes[-1:] not in ([".jsonl"], [".ndjson"]):
-            options.append("array true")
-        connection.register("memferry result", result)
-        connection.execute(f'copy "memferry result" to {literal(str(temporary))} ({", ".join(options)})')
+        interruptibly(connection, lambda: _write(connection, sql, temporary, Path(path).name, file_format))
+
+
+def _write(connection: Connection, sql: str, temporary: Path, name: str, file_format: Format) -> None:
+    result = connection.sql(sql)
+    if result is None:
+        raise ValueError("the query gives no rows to write")
+    if file_format in (Format.ARROW_FILE, Format.ARROW_STREAM):
+        reader = result.to_arrow_reader()
+        new = pa.ipc.new_file if file_format is Format.ARROW_FILE else pa.ipc.new_stream
+        with new(temporary, reader.schema) as writer:
+            for batch in _batches(reader):
+                writer.write_batch(batch)
+        return
+    options = [f"format {file_format.name}", "use_tmp_file false"]
+    suffixes = [suffix.lower() for suffix in Path(name).suffixes[-2:]] or [""]
+    if suffixes[-1] in _COMPRESSORS:
+        options.append(f"compression {_COMPRESSORS[suffixes.pop()]}")
+    if file_format is Format.CSV and suffixes[-1:] == [".tsv"]:
+        options.append("delimiter '\t'")
+    if file_format is Format.JSON and suffixes[-1:] not in ([".jsonl"], [".ndjson"]):
+        options.append("array true")
+    connection.register("memferry result", result)
+    connection.execute(f'copy "memferry result" to {literal(str(temporary))} ({", ".join(options)})')

@@ -6,28 +6,28 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from memferry import _core
-from memferry.query.unit import Extent, Parts, PatchworkFile, Unit, merged
+from memferry.query.unit import Extent, OpenFile, Parts, PatchworkFile, Unit, merged
 
 
 class ParquetReader:
-    def __init__(self, file: _core.File, path: str) -> None:
-        self._file = file
-        self._path = path
-        opened = pq.ParquetFile(PatchworkFile(file, path).open(), pre_buffer=False)
+    def __init__(self, stored: OpenFile) -> None:
+        self._stored = stored
+        source = PatchworkFile(stored)
+        opened = pq.ParquetFile(source.open(), pre_buffer=False)
+        self._size = source.size
         self.schema = opened.schema_arrow
         self._metadata = opened.metadata
         self._leaf_owners = [path[0] for path in opened.reader.column_paths]
         self._row_groups = list(range(self._metadata.num_row_groups))
 
-    def count_rows(self) -> int:
+    def count_rows(self, *, checked: bool) -> int:
         return sum(self._metadata.row_group(index).num_rows for index in self._row_groups)
 
     def skip_by_statistics(self, condition: "pa.compute.Expression", schema: pa.Schema) -> None:
         """Leave out the row groups in which no row can meet `condition`, an expression over `schema`."""
         import pyarrow.dataset as ds
 
-        fragment = ds.ParquetFileFormat().make_fragment(PatchworkFile(self._file, self._path).open())
+        fragment = ds.ParquetFileFormat().make_fragment(PatchworkFile(self._stored).open())
         self._row_groups = [group.id for group in fragment.subset(condition, schema).row_groups]
 
     def units(self, columns: list[int], largest: int) -> Iterator[Unit]:
@@ -35,12 +35,12 @@ class ParquetReader:
         leaves = [leaf for leaf, owner in enumerate(self._leaf_owners) if owner in names]
         for index in self._row_groups:
             group = self._metadata.row_group(index)
-            extents = merged([_extent_of(group.column(leaf)) for leaf in leaves])
+            extents = merged([_extent_of(group.column(leaf), self._size) for leaf in leaves])
             decode = functools.partial(self._decode, index, leaves)
             yield Unit(extents, decode, 1 / len(self._row_groups), decoded_size=None)
 
     def _decode(self, index: int, leaves: list[int], parts: Parts) -> list[pa.RecordBatch]:
-        source = PatchworkFile(self._file, self._path)
+        source = PatchworkFile(self._stored)
         with source.holding(parts):
             opened = pq.ParquetFile(source.open(), metadata=self._metadata, pre_buffer=False)
             table = opened.reader.read_row_group(index, column_indices=leaves, use_threads=False)
@@ -49,8 +49,10 @@ class ParquetReader:
         return list(table.to_batches())
 
 
-def _extent_of(chunk: pq.ColumnChunkMetaData) -> Extent:
+def _extent_of(chunk: pq.ColumnChunkMetaData, file_size: int) -> Extent:
     start = chunk.data_page_offset
     if chunk.has_dictionary_page and (start == 0 or 0 < chunk.dictionary_page_offset < start):
         start = chunk.dictionary_page_offset
+    if min(start, chunk.total_compressed_size) < 0 or start + chunk.total_compressed_size > file_size:
+        raise pa.ArrowInvalid(f"column {chunk.path_in_schema} lies outside the file")
     return start, chunk.total_compressed_size

@@ -1,6 +1,7 @@
 """Fetches and decodes units ahead of the engine, within a budget."""
 
 import collections
+import contextlib
 import dataclasses
 import mmap
 import threading
@@ -12,18 +13,20 @@ import pyarrow as pa
 
 from memferry import _core
 from memferry._core import Route
-from memferry.query.unit import Parts, Unit, blaming
+from memferry.query.unit import OpenFile, Parts, Unit, blaming
 
 DEFAULT_BUDGET = 256 << 20
 _LARGEST_UNIT = 32 << 20
+
+# Threads beyond one a core, since some wait for the disk.
+_WAITING_THREADS = 4
 
 
 @dataclasses.dataclass
 class Job:
     """A unit of a file, and what makes its batches fit their table."""
 
-    path: str
-    file: _core.File
+    stored: OpenFile
     unit: Unit
     cold: Route
     finish: Callable[[pa.RecordBatch], pa.RecordBatch]
@@ -84,14 +87,17 @@ class _InFlight:
     cost: int
     decoded: Future[list[pa.RecordBatch]] | None
 
+    def done(self) -> bool:
+        return (self.decoded or self.fetch).done()
+
 
 def run(jobs: Iterable[Job], allowance: Allowance) -> Iterator[pa.RecordBatch]:
     """Give the batches of `jobs` in order. Closing the iterator stops the reading."""
     pipeline = _Pipeline(iter(jobs), allowance)
     try:
         while (batches := pipeline.next_unit()) is not None:
-            while batches:
-                yield batches.pop(0)
+            yield from batches
+            del batches  # Before the next unit takes its memory.
     finally:
         pipeline.close()
 
@@ -104,22 +110,23 @@ class _Pipeline:
         self._window: collections.deque[_InFlight] = collections.deque()
         self._lookahead: _core.Lookahead | None = None
         self._threads = _core.machine().threads
-        self._decoders = ThreadPoolExecutor(self._threads, "memferry decode")
+        self._decoders = ThreadPoolExecutor(self._threads + _WAITING_THREADS, "memferry decode")
         self._expansion: float | None = None  # Decoded bytes for each one fetched, as last seen.
 
-    def next_unit(self) -> list[pa.RecordBatch] | None:
+    def next_unit(self) -> Iterable[pa.RecordBatch] | None:
         self._fill()
         if not self._window or self._lookahead is None:
             return None
         oldest = self._window[0]
-        self._lookahead.observe(oldest.fetch.done(), self._window[-1].fetch.done())
+        self._lookahead.observe(oldest.done(), self._window[-1].done())
         batches = oldest.decoded.result() if oldest.decoded else _decode(oldest.job, oldest.fetch)
         self._allowance.give_back(self._window.popleft().cost)
         unit = oldest.job.unit
         if unit.decoded_size is None:
+            batches = list(batches)
             self._expansion = sum(batch.get_total_buffer_size() for batch in batches) / max(1, unit.size)
         if self._allowance.on_read:
-            self._allowance.on_read(unit.size)
+            self._allowance.on_read(unit.size + unit.resident_size)
         return batches
 
     def close(self) -> None:
@@ -142,18 +149,37 @@ class _Pipeline:
             if len(self._window) >= depth or not self._allowance.take(cost, force=not self._window):
                 return
             self._waiting = None
-            with blaming(job.path):
-                fetch = _core.Fetch(job.file, unit.extents, job.cold)
-            # Bytes that are used as they are stored cost less to wrap than to hand to another thread.
-            decoded = self._decoders.submit(_decode, job, fetch) if unit.decoded_size is None else None
+            with blaming(job.stored.path):
+                fetch = _core.Fetch(job.stored.file, unit.extents, job.cold)
+            # Other bytes cost less to wrap here than to hand to another thread.
+            decoded = None
+            if unit.decoded_size is None or fetch.route is Route.page_cache:
+                # Once the main thread has ended, Python starts no more work on pools.
+                with contextlib.suppress(RuntimeError):
+                    decoded = self._decoders.submit(_decode_now, job, fetch)
             self._window.append(_InFlight(job, fetch, cost, decoded))
 
 
-def _decode(job: Job, fetch: _core.Fetch) -> list[pa.RecordBatch]:
-    parts = Parts(job.unit.extents, [pa.py_buffer(part) for part in fetch.wait()])
+def _decode_now(job: Job, fetch: _core.Fetch) -> list[pa.RecordBatch]:
+    return list(_decode(job, fetch))
+
+
+def _copy_of(part: _core.Memory) -> _core.Memory:
+    copy = _core.allocate("local", len(part), False)
+    _core.copy(copy, part, "", None).wait()
+    return copy
+
+
+def _decode(job: Job, fetch: _core.Fetch) -> Iterator[pa.RecordBatch]:
+    fetched = fetch.wait()
+    if job.stored.copy and fetch.route is not Route.direct:
+        fetched = list(map(_copy_of, fetched))
+    parts = Parts(job.unit.extents, [pa.py_buffer(part) for part in fetched])
     begin = time.monotonic_ns()
-    with blaming(job.path):
-        batches = job.unit.decode(parts)
-    batches = [job.finish(batch) for batch in batches if batch.num_rows]
-    _core.trace_record("decode", fetch.route.name, begin, time.monotonic_ns())
-    return batches
+    with blaming(job.stored.path):
+        for batch in job.unit.decode(parts):
+            if batch.num_rows:
+                finished = job.finish(batch)
+                _core.trace_record("decode", "batch", begin, time.monotonic_ns())
+                yield finished
+                begin = time.monotonic_ns()

@@ -31,7 +31,7 @@ class ScanPlan:
     files: int
     columns: list[str] | None  # None for text, which is read whole.
     size: int  # The bytes of the table's files.
-    routes: dict[str, int]  # Bytes by route, at most: LIMIT and Parquet's statistics may save some.
+    routes: dict[str, int]  # Bytes by route, before LIMIT and Parquet's statistics save any.
 
 
 def explain(query: str, tables: Tables | None = None, *, budget: Size | None = None) -> list[ScanPlan]:
@@ -64,9 +64,9 @@ def _plan_scan(name: str, source: TableSource, columns: list[str], conditions: l
     numbers = [number for number, column in enumerate(table.schema.names) if column in columns]
     routes: collections.Counter[str] = collections.Counter()
     for job in table.jobs(numbers, Allowance().largest_unit, files, leave_marks=False):
-        resident = all(job.file.resident(*extent) for extent in job.unit.extents)
+        resident = all(job.stored.file.resident(*extent) for extent in job.unit.extents)
         route = _ROUTES[_core.Route.resident if resident else job.cold]
-        routes[_OWN_READER if own_reader(table) else route] += job.unit.size
+        routes[_OWN_READER if own_reader(table) else route] += job.unit.size + job.unit.resident_size
     count = len(table.files if files is None else files)
     return ScanPlan(name, table.format.value, count, columns, _size_of(table.files), dict(+routes))
 

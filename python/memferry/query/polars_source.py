@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+from memferry import _core
 from memferry.base import Size, to_bytes
 from memferry.query.pipeline import DEFAULT_BUDGET, Allowance
 from memferry.query.scan import batches_of, schema_of
@@ -20,14 +21,22 @@ except ModuleNotFoundError:
 def scan_polars(source: Source, *, budget: Size | None = None) -> pl.LazyFrame:
     """Return a LazyFrame over a path, a glob, a folder or a list of those.
 
-    budget: bounds the memory of the batches in flight. Parquet goes to Polars' own reader, which is faster.
+    Parquet, and an Arrow file that is all resident, go to Polars' own readers, which are faster there.
+    budget: bounds the memory of the batches in flight.
     """
-    table = FileTable(source)
+    table = FileTable(source).isolated()  # A collected frame must not change with the file.
     size = DEFAULT_BUDGET if budget is None else to_bytes(budget, "budget")
     if table.format is Format.PARQUET:
         partitioned = not table.is_one_file and bool(partitions(table.files))
         return pl.scan_parquet(table.files, glob=False, hive_partitioning=partitioned)
     schema = schema_of(table)
+    if (
+        budget is None
+        and table.format is Format.ARROW_FILE
+        and table.is_one_file
+        and _is_resident(table.files[0])
+    ):
+        return pl.scan_ipc(table.files[0], glob=False, hive_partitioning=False)
 
     def read(
         with_columns: list[str] | None, predicate: pl.Expr | None, n_rows: int | None, _batch_size: int | None
@@ -50,6 +59,11 @@ def scan_polars(source: Source, *, budget: Size | None = None) -> pl.LazyFrame:
     return register_io_source(
         read, schema=pl.DataFrame(pa.Table.from_batches([], schema)).schema, explain_name="memferry"
     )
+
+
+def _is_resident(path: str) -> bool:
+    file = _core.File.open(path)
+    return file.resident(0, len(file.mapped()))
 
 
 def _files_where(table: FileTable, predicate: pl.Expr) -> list[int] | None:

@@ -18,9 +18,22 @@ class References:
     sql: str  # The query, with quoted paths given the aliases that DuckDB gives them.
     names: list[str] | None  # One for each mention; None if it is not all SELECT, and so may name any.
     paths: list[str]  # Names in quotes that may be paths.
+    opens_files: bool = True  # Whether it may call a reader of DuckDB's itself.
+
+
+# Parsing is a noticeable part of a short query that is run again and again.
+_known: dict[str, References] = {}
 
 
 def find_references(connection: Connection, sql: str) -> References:
+    found = _known.get(sql) or _parse(connection, sql)
+    if len(_known) >= 64:
+        _known.clear()
+    _known[sql] = found
+    return found
+
+
+def _parse(connection: Connection, sql: str) -> References:
     found = connection.execute(f"select json_serialize_sql({literal(sql)}, skip_null := true)").fetchall()
     tree = json.loads(found[0][0])
     if tree["error"]:
@@ -40,7 +53,8 @@ def find_references(connection: Connection, sql: str) -> References:
         if start < len(text) and not table.get("alias") and stem != name and _qualifies(nodes, stem):
             end = start + table["query_location_length"]
             text = text[:end] + f" as {identifier(stem)}".encode() + text[end:]
-    return References(text.decode(), [table["table_name"] for table in tables], paths)
+    opens_files = any(node.get("type") == "TABLE_FUNCTION" for node in nodes)
+    return References(text.decode(), [table["table_name"] for table in tables], paths, opens_files)
 
 
 def _qualifies(nodes: list[dict[str, Any]], alias: str) -> bool:

@@ -1,6 +1,7 @@
 """Files as a stream of Arrow batches, for any library that takes one."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
@@ -18,15 +19,21 @@ def scan(
     *,
     filter: "pa.compute.Expression | None" = None,  # noqa: A002
     budget: Size | None = None,
+    copy: bool = False,
 ) -> "Scan":
     """Return the rows of a path, a glob, a folder or a list of those, reading only `columns`.
 
     filter: keeps the rows that meet this pyarrow expression. Folders and Parquet row groups that cannot
         hold one are not read.
     budget: bounds the memory of the batches in flight.
+    copy: copy even resident data. Otherwise a batch may be a view of the file, and change with it.
     """
+    table = FileTable(source)
     return Scan(
-        FileTable(source), columns, filter, DEFAULT_BUDGET if budget is None else to_bytes(budget, "budget")
+        table.isolated() if copy else table,
+        columns,
+        filter,
+        DEFAULT_BUDGET if budget is None else to_bytes(budget, "budget"),
     )
 
 
@@ -49,14 +56,17 @@ class Scan:
         self.schema = select(self._all_columns, self._columns)
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
+        return self._batches(self._table)
+
+    def _batches(self, table: FileTable) -> Iterator[pa.RecordBatch]:
         allowance = Allowance(self._budget)
         if self._condition is None:
-            return batches_of(self._table, self._columns, allowance)
+            return batches_of(table, self._columns, allowance)
         read = self._columns + [column for column in self._filter_columns if column not in self._columns]
-        batches = batches_of(self._table, read, allowance, self._files(), self._skip_row_groups)
+        batches = batches_of(table, read, allowance, self._files(), self._skip_row_groups)
         kept = list(range(len(self._columns)))
         filtered = (pa.Table.from_batches([batch]).filter(self._condition).select(kept) for batch in batches)
-        return (batch for table in filtered for batch in table.to_batches())
+        return (batch for rows in filtered for batch in rows.to_batches())
 
     def __arrow_c_schema__(self) -> object:
         return self.schema.__arrow_c_schema__()
@@ -68,11 +78,16 @@ class Scan:
         return pa.RecordBatchReader.from_batches(self.schema, self)
 
     def read_all(self) -> pa.Table:
-        return pa.Table.from_batches(self, self.schema)
+        """Return all rows, as a copy that later changes to the files leave alone."""
+        return pa.Table.from_batches(self._batches(self._table.isolated()), self.schema)
 
     def _skip_row_groups(self, reader: Reader) -> None:
         from memferry.query.parquet import ParquetReader
 
+        # Statistics leave out NaN, which fails every plain comparison but may meet anything else.
+        kinds = " ".join(str(self._all_columns.field(column).type) for column in self._filter_columns)
+        if re.search("float|double", kinds) and re.search(r"!=|\w\(", str(self._condition)):
+            return
         if isinstance(reader, ParquetReader) and reader.schema.equals(self._table.stored_schema):
             reader.skip_by_statistics(self._condition, self._table.schema)
 

@@ -1,6 +1,7 @@
 """A table of Arrow or Parquet files, read as batches of just the wanted columns."""
 
 import collections
+import copy
 import difflib
 import functools
 import os
@@ -16,7 +17,7 @@ from memferry.query.ipc_file import IpcFileReader
 from memferry.query.ipc_stream import IpcStreamReader
 from memferry.query.pipeline import Allowance, Job
 from memferry.query.sources import Format, Source
-from memferry.query.unit import Reader, Unit, blaming
+from memferry.query.unit import OpenFile, Reader, Unit, blaming
 
 # The rows in a batch that has no column of the files.
 _BLANK_ROWS = 1 << 20
@@ -29,12 +30,19 @@ class FileTable:
     """
 
     def __init__(self, source: Source) -> None:
+        self._copy = False
         self.files = sources.find_files(source)
         self.format = sources.format_of(_core.File.open(self.files[0]), self.files[0])
         # As in pyarrow, the folders above a file that is named alone mean nothing.
         self.is_one_file = isinstance(source, str | os.PathLike) and self.files == [
             os.path.expanduser(source)
         ]
+
+    def isolated(self) -> "FileTable":
+        """Return this table, giving batches that are not views of its files' mappings."""
+        twin = copy.copy(self)
+        twin._copy = True
+        return twin
 
     @property
     def is_text(self) -> bool:
@@ -56,11 +64,11 @@ class FileTable:
         return pa.schema([*self.stored_schema, *extra], self.stored_schema.metadata)
 
     def count_rows(self) -> int | None:
-        """Return the rows, or None if the metadata does not say."""
+        """Return the rows for the engine's planner, or None if the metadata does not say."""
         total = 0
         for path in self.files:
             with blaming(path):
-                rows = _open(path)[1].count_rows()
+                rows = _open(path)[1].count_rows(checked=False)
             if rows is None:
                 return None
             total += rows
@@ -89,20 +97,22 @@ class FileTable:
         chosen = range(len(self.files)) if files is None else files
         for number in chosen:
             path = self.files[number]
-            file, reader = _open(path)
+            opened, reader = _open(path, isolated=self._copy)
             if skip:
                 skip(reader)
             positions = self._positions(columns, reader.schema, path)
             stored = sorted(set(positions.values()))
             finish = self._finisher(number, columns, {key: stored.index(at) for key, at in positions.items()})
             with blaming(path):
-                rows = None if stored else reader.count_rows()
+                rows = None if stored else reader.count_rows(checked=True)
                 units = reader.units(stored or [0], largest) if rows is None else _blank_units(rows)
                 cold: Route | None = None
                 for unit in units:
                     if cold is None and unit.extents:
-                        cold = pipeline.route_for_cold_bytes(file, unit, len(chosen), leave_marks=leave_marks)
-                    yield Job(path, file, unit, cold or Route.direct, finish)
+                        cold = pipeline.route_for_cold_bytes(
+                            opened.file, unit, len(chosen), leave_marks=leave_marks
+                        )
+                    yield Job(opened, unit, cold or Route.direct, finish)
 
     def _positions(self, columns: Sequence[int], found: pa.Schema, path: str) -> dict[int, int]:
         """Return where each wanted column of the first file is in the file at `path`."""
@@ -184,16 +194,16 @@ def _holds(wanted: pa.DataType, found: pa.DataType) -> bool:
     return bool(pa.types.is_integer(found) and (pa.types.is_integer(wanted) or pa.types.is_floating(wanted)))
 
 
-def _open(path: str) -> tuple[_core.File, Reader]:
-    file = _core.File.open(path)
-    found = sources.format_of(file, path)
+def _open(path: str, *, isolated: bool = False) -> tuple[OpenFile, Reader]:
+    opened = OpenFile(_core.File.open(path), path, isolated)
+    found = sources.format_of(opened.file, path)
     with blaming(path):
         if found is Format.ARROW_FILE:
-            return file, IpcFileReader(file, path)
+            return opened, IpcFileReader(opened)
         if found is Format.ARROW_STREAM:
-            return file, IpcStreamReader(file, path)
+            return opened, IpcStreamReader(opened)
         if found is Format.PARQUET:
             from memferry.query.parquet import ParquetReader
 
-            return file, ParquetReader(file, path)
+            return opened, ParquetReader(opened)
     raise ValueError(f"{path} is {found.value}, unlike the table's first file; name the files with a glob")

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 import pyarrow as pa
@@ -16,6 +16,13 @@ Extent = tuple[int, int]  # An offset and a size.
 
 _MAP_FROM = 256 << 10
 _NOTHING = pa.allocate_buffer(0)
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenFile:
+    file: _core.File
+    path: str
+    copy: bool = False  # Whether batches must not be views of the file's mapping.
 
 
 class Parts:
@@ -41,9 +48,10 @@ class Unit:
     """Byte ranges of a file that are fetched together, and how they become batches."""
 
     extents: list[Extent]
-    decode: Callable[[Parts], list[pa.RecordBatch]]  # Runs on any thread.
+    decode: Callable[[Parts], Iterable[pa.RecordBatch]]  # Runs on any thread.
     share: float  # Roughly how much of the file's units this one is.
     decoded_size: int | None = 0  # The memory that decoding takes; None if only decoding tells.
+    resident_size: int = 0  # Bytes that it uses where they lie, beside its extents.
 
     @classmethod
     def holding(cls, batch: pa.RecordBatch, share: float) -> "Unit":
@@ -60,8 +68,8 @@ class Reader(Protocol):
 
     schema: pa.Schema
 
-    def count_rows(self) -> int | None:
-        """Return the rows, or None if only reading the file would tell."""
+    def count_rows(self, *, checked: bool) -> int | None:
+        """Return the rows that the metadata states, or None if it does not, or they cannot be `checked`."""
 
     def units(self, columns: list[int], largest: int) -> Iterator[Unit]:
         """Plan the reading of `columns`, which ascend, in units of at most `largest` bytes if it can."""
@@ -91,11 +99,10 @@ class PatchworkFile:
 
     closed = False
 
-    def __init__(self, file: _core.File, path: str) -> None:
-        self.file = file
-        self.path = path
-        self.size = os.fstat(file.descriptor).st_size
-        self.mapped = pa.py_buffer(file.mapped())
+    def __init__(self, opened: OpenFile) -> None:
+        self.file, self.path, self.copy = opened.file, opened.path, opened.copy
+        self.size = os.fstat(self.file.descriptor).st_size
+        self.mapped = pa.py_buffer(self.file.mapped())
         self._serve: Callable[[int, int], pa.Buffer] | None = None
         self._position = 0
 
@@ -117,7 +124,7 @@ class PatchworkFile:
 
     def map_if_large(self, offset: int, size: int) -> pa.Buffer:
         """Leave a large range in the file's mapping, where only the pages that are used get read."""
-        if size < _MAP_FROM or offset + size > self.mapped.size:
+        if self.copy or size < _MAP_FROM or offset + size > self.mapped.size:
             return self.read_now(offset, size)
         self.file.require_size(offset + size)
         return self.mapped.slice(offset, size)

@@ -36,6 +36,7 @@ class UnreadBatch:
         self._origin = origin
         self.extents: list[Extent] = []
         self._builds = [self._plan_whole(column, self.extents) for column in batch.columns]
+        self.size = sum(size for _, size in self.extents)
 
     def build(self, read: _Read) -> pa.RecordBatch:
         return pa.RecordBatch.from_arrays([build(read) for build in self._builds], schema=self._schema)
@@ -48,27 +49,29 @@ class UnreadBatch:
         Numbers, dates, text and dictionary indexes are fetched slice by slice. Nested columns and the
         long values of string views stay in the file's mapping, and come through the page cache.
         """
-        total, size = self._batch.num_rows, sum(size for _, size in self.extents)
-        source.file.require_size(max(map(sum, self.extents)))
-        mapped = pa.py_buffer(source.file.mapped())
+        total = self._batch.num_rows
+        end = max(map(sum, self.extents))
+        source.file.require_size(end)
+        unsliced = functools.cache(source.map_if_large)
         whole = {}
         for index, column in enumerate(self._batch.columns):
             if len(column) != total:
                 raise pa.ArrowInvalid("a column's length differs from its batch's")
             if not _is_flat(column.type):
-                whole[index] = checker.check_array(self._builds[index](mapped.slice))
+                whole[index] = checker.check_array(self._builds[index](unsliced))
 
         def decode(rows: range, builds: dict[int, _Build], parts: Parts) -> list[pa.RecordBatch]:
+            source.file.require_size(end)
             columns = {index: checker.check_array(build(parts.read)) for index, build in builds.items()}
             columns |= {index: column.slice(rows.start, len(rows)) for index, column in whole.items()}
             return [pa.RecordBatch.from_arrays([columns[i] for i in sorted(columns)], schema=self._schema)]
 
-        step = max(1, total * min(largest, _SLICE_BYTES) // size // _ROW_MULTIPLE) * _ROW_MULTIPLE
+        step = max(1, total * min(largest, _SLICE_BYTES) // self.size // _ROW_MULTIPLE) * _ROW_MULTIPLE
         for start in range(0, total, step):
             rows = range(start, min(start + step, total))
             extents: list[Extent] = []
             builds = {
-                index: self._plan_rows(column, rows, extents, source, mapped)
+                index: self._plan_rows(column, rows, extents, source, unsliced)
                 for index, column in enumerate(self._batch.columns)
                 if index not in whole
             }
@@ -103,7 +106,7 @@ class UnreadBatch:
         )
 
     def _plan_rows(
-        self, column: pa.Array, rows: range, extents: list[Extent], source: PatchworkFile, mapped: pa.Buffer
+        self, column: pa.Array, rows: range, extents: list[Extent], source: PatchworkFile, unsliced: _Read
     ) -> _Build:
         """As _plan_whole, for some rows of a flat column."""
         kind = column.type
@@ -123,7 +126,7 @@ class UnreadBatch:
         else:
             own.append(items(values, 128 if kind in VIEWS else kind.bit_width, rows.start, rows.stop))
         extents += filter(None, own)
-        long_values = [mapped.slice(*self._extent(buffer)) for buffer in data]
+        long_values = [unsliced(*self._extent(buffer)) for buffer in data]
 
         def build(read: _Read) -> pa.Array:
             buffers: list[pa.Buffer] = [extent and read(*extent) for extent in own]

@@ -17,7 +17,7 @@ constexpr std::uint64_t kLargestGap = 8 * KiB;
 constexpr std::uint64_t kOwnCallFrom = 32 * KiB;
 
 // Below this, copying a misaligned range is cheaper than two more calls for its edges.
-constexpr std::uint64_t kEdgeCallsFrom = 512 * KiB;
+constexpr std::uint64_t kEdgeCallsFrom = 64 * KiB;
 
 // Shorter writes are cheaper through the page cache.
 constexpr std::uint64_t kDirectWriteFrom = 64 * KiB;

@@ -70,7 +70,8 @@ def _with_memferry(query: Query, files: Files) -> Answer:
 @functools.cache
 def _database() -> duckdb.DuckDBPyConnection:
     """Return the peers' database: started once, as memferry's is, and likewise holding no file's bytes."""
-    return duckdb.connect(config={"enable_external_file_cache": False})
+    database = duckdb.connect(config={"enable_external_file_cache": False})
+    return database.execute("set global parquet_metadata_cache = true")
 
 
 def _with_duckdb(query: Query, files: Files, open_table: Callable[[Path], object]) -> Answer:

@@ -1,0 +1,10 @@
+# A project of its own, as yours would be: cmake -S examples -B out -DCMAKE_PREFIX_PATH=$PWD/.venv
+cmake_minimum_required(VERSION 3.25)
+project(memferry_examples LANGUAGES CXX)
+
+if(NOT TARGET memferry::memferry)
+  find_package(memferry REQUIRED)
+endif()
+
+add_executable(sum_file sum_file.cpp)
+target_link_libraries(sum_file PRIVATE memferry::memferry)

@@ -1,0 +1,113 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import write_arrow
+
+COMMAND = [sys.executable, "-m", "memferry"]
+
+
+def memferry(*arguments, status=0):
+    result = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, check=False)
+    assert result.returncode == status, result.stderr
+    if status:
+        assert result.stdout == "" and result.stderr.count("\n") == 1
+        return result.stderr
+    assert result.stderr == ""
+    return result.stdout
+
+
+@pytest.fixture
+def table(folder):
+    data = pa.table({"n": [1, 2, None], "text": ["[red]a,b", "é\x1b[2J", None]})
+    return f"t={write_arrow(folder / 'a=b c.arrow', data)}"
+
+
+def test_query_prints_each_format(table):
+    shown = memferry("query", "from t", "--table", table).splitlines()
+    assert [line.split() for line in shown[2:]] == [["1", "[red]a,b"], ["2", r"é\x1b[2J"], ["NULL", "NULL"]]
+    assert memferry("query", "from t limit 1", "-t", table, "--format", "csv") == 'n,text\n1,"[red]a,b"\n'
+    twice = memferry("query", "select sum(n) as n from t", "-t", table, "-t", table, "--format", "json")
+    assert json.loads(twice) == [{"n": 6}]
+
+
+def test_query_writes_output_and_a_trace(table, folder):
+    assert (
+        memferry("query", "from t", "-t", table, "-o", folder / "o.parquet", "--trace", folder / "t.json")
+        == ""
+    )
+    assert pq.read_table(folder / "o.parquet")["n"].to_pylist() == [1, 2, None]
+    assert "decode" in {
+        event.get("cat") for event in json.loads((folder / "t.json").read_text())["traceEvents"]
+    }
+
+
+def test_explain_shows_columns_bytes_and_route(table):
+    shown = memferry("query", "select max(n) from t", "-t", table, "--explain")
+    assert "columns  n\n" in shown and "(25 bytes)" in shown and "route" in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["query", "from 'absent.arrow'"], 1, "cannot open absent.arrow: No such file"),
+        (["query", "select nn from (select 1 as n)"], 1, '"nn" not found'),
+        (["query", "select 1", "-o", "a.xlsx"], 1, "end it in .parquet"),
+        (["query", "select 1", "--table", "t"], 2, "NAME=PATH"),
+        (["query", "select 1", "--budget", "much"], 2, "not a size"),
+        (["bench", "qeury"], 2, "there are query"),
+        (["qeury"], 2, "No such command"),
+    ],
+)
+def test_an_error_is_one_line(arguments, status, words):
+    assert words in memferry(*arguments, status=status)
+
+
+def test_a_closed_pipe_ends_it_quietly():
+    command = [*COMMAND, "query", "from range(1000000)", "--format", "csv"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"range\n"
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_a_terminal_gets_a_progress_bar(table):
+    ours, theirs = pty.openpty()
+    command, env = [*COMMAND, "query", "from t", "-t", table], {**os.environ, "TERM": "xterm"}
+    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=theirs, check=True, env=env)
+    assert b"querying" in os.read(ours, 1 << 16)
+    os.close(ours)
+    os.close(theirs)
+
+
+def test_probe_reports_and_stores_a_profile(folder, monkeypatch):
+    monkeypatch.setenv("MEMFERRY_PROFILE", str(folder / "profile.json"))
+    assert "not measured" in memferry("probe")
+    measured = json.loads(memferry("probe", "--measure", "--json"))
+    assert measured["profile"]["values"]["cpu.threads"] >= 1
+    assert measured["names"]["local"] in [place["name"] for place in measured["places"]]
+    assert ["file"] in [route["engines"] for route in measured["routes"]]
+    (folder / "profile.json").write_text('{"version": 1, "values": {"cpu.non_temporal_from": 3145728}}')
+    monkeypatch.setenv("MEMFERRY_IO_URING", "0")
+    shown = memferry("probe")
+    assert "stores from 3 MiB" in shown and "threads with pread and pwrite, since MEMFERRY_IO_URING" in shown
+    (folder / "profile.json").write_text("{")
+    assert "is damaged" in memferry("probe")
+
+
+def test_bench_and_demo_run_on_small_data(folder):
+    small = ["--data", folder, "--scale", "0.01", "--rounds", "1"]
+    rows = json.loads(memferry("bench", "--json", "--plot", folder / "all.svg", *small))
+    assert {tuple(row) for row in rows} == {("bench", "case", "who", "value", "unit", "spread", "origin")}
+    cases = {(row["bench"], row["case"]) for row in rows}
+    assert {bench for bench, _ in cases} == {"query", "stream", "copy"}
+    for unit in ("s", "cpu s"):
+        assert cases == {(r["bench"], r["case"]) for r in rows if (r["who"], r["unit"]) == ("memferry", unit)}
+    assert "<svg" in (folder / "all.svg").read_text()
+    assert "All answers agree" in memferry("demo", *small)
+    assert (folder / "demo.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,28 @@
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def disk():
+    """A folder in the build tree, since /tmp may be tmpfs, where nothing is ever cold."""
+    (ROOT / "build").mkdir(exist_ok=True)
+    path = Path(tempfile.mkdtemp(prefix="scratch-", dir=ROOT / "build"))
+    yield path
+    shutil.rmtree(path)
+
+
+@pytest.fixture
+def folder(disk):
+    path = Path(tempfile.mkdtemp(prefix="test-", dir=disk))
+    yield path
+    shutil.rmtree(path)
+
+
+@pytest.fixture(autouse=True)
+def own_profile(disk, monkeypatch):
+    monkeypatch.setenv("MEMFERRY_PROFILE", str(disk / "profile.json"))
