@@ -183,6 +183,9 @@ void Router::submit(std::size_t engine, Batch work, EngineSet allowed, const Don
     run(like(settings, std::move(outcome.left)), allowed, done);
   };
   completion = traced(*engines_[engine], work, std::move(completion));
+  // The job can end before submit returns, and the engine must outlive the call.
+  job_began();
+  const std::unique_ptr<Router, void (*)(Router*)> submitting(this, [](Router* self) { self->job_ended(); });
   engines_[engine]->submit(std::move(work), std::move(completion));
 }
 
