@@ -24,7 +24,7 @@ SAMPLES = sorted(Path(os.environ.get("ARROW_TEST_FILES", "/nonexistent")).glob("
 
 
 @pytest.mark.parametrize("budget", [None, "256KiB"])
-@pytest.mark.parametrize("rows", [None, 700])
+@pytest.mark.parametrize("rows", [None, 700, 300])
 @pytest.mark.parametrize("compression", [None, "lz4", "zstd"])
 @pytest.mark.parametrize("stream", [False, True])
 def test_every_type_by_every_route(folder, stream, compression, rows, budget):
@@ -34,6 +34,7 @@ def test_every_type_by_every_route(folder, stream, compression, rows, budget):
     evict([path])
     some = random.Random(rows).choices(TYPES.column_names, k=6)
     assert mf.scan(path, some, budget=budget).read_all().equals(TYPES.select(some))
+    assert mf.scan(path, ["bool", "string"]).read_all().equals(TYPES.select(["bool", "string"]))
     assert mf.scan(path, []).read_all().shape == (30_000, 0)
 
 
@@ -155,6 +156,17 @@ def test_folder_names_become_columns_and_skip_files(hive):
     assert mf.scan_polars(hive).filter(pl.col("year") < 2024).select("v").collect()["v"].to_list() == [1, 1]
     query = "select sum(v)::int as v, count(*) as n from t where city is null or year < 2024"
     assert mf.sql(query, {"t": hive}).to_pylist() == [{"v": 6, "n": 4}]
+
+
+def test_many_small_files_keep_their_order_whatever_their_format(folder):
+    for i in range(30):
+        write_arrow(folder / f"{i:02}", TYPES.drop(["dense"]).slice(100 * i, 100), rows=60, stream=i % 7 == 5)
+    for _ in range(3):
+        assert mf.scan(folder, ["view", "id"]).read_all().equals(TYPES.slice(0, 3000).select(["view", "id"]))
+    assert mf.sql("select count(*) as n from t", {"t": folder}).to_pylist() == [{"n": 3000}]
+    os.truncate(folder / "20", 5000)
+    with pytest.raises(ValueError, match="20 is truncated"):
+        mf.scan(folder).read_all()
 
 
 def test_files_are_matched_by_column_name(folder):

@@ -15,16 +15,18 @@ def is_fixed_width(kind: pa.DataType) -> bool:
 
 
 class BoundsChecker:
-    """Raises pyarrow.ArrowInvalid for a damaged batch. It does not look at values, nor at UTF-8."""
+    """Raises pyarrow.ArrowInvalid for damage, in batches of one schema. It ignores values and UTF-8."""
 
     def __init__(self) -> None:
+        self._with_pointers: list[int] | None = None
         self._dictionaries: dict[tuple[object, ...], pa.Array] = {}
 
     def check(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         batch.validate()
-        for index, kind in enumerate(batch.schema.types):
-            if not is_fixed_width(kind):
-                self.check_array(batch.column(index))
+        if self._with_pointers is None:
+            self._with_pointers = [i for i, kind in enumerate(batch.schema.types) if not is_fixed_width(kind)]
+        for index in self._with_pointers:
+            self.check_array(batch.column(index))
         return batch
 
     def check_array(self, array: pa.Array) -> pa.Array:

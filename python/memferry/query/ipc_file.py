@@ -3,17 +3,21 @@
 import contextlib
 import functools
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
 
-from memferry.query.bounds import BoundsChecker
+from memferry.query.bounds import OFFSET_WIDTHS, BoundsChecker, is_fixed_width
 from memferry.query.unit import Extent, OpenFile, Parts, PatchworkFile, Unit, merged
 from memferry.query.unread import ElsewhereError, UnreadBatch, whole_unit
 
 # Small batches are fetched together, up to this many bytes or batches.
 _GROUP_BYTES = 2 << 20
 _GROUP_BATCHES = 32
+
+# Finding the columns of a batch takes longer than reading this many bytes, which tells in a file of many.
+_SMALL_BATCH = 128 << 10
+_MANY_BATCHES = 64
 
 # The headers of this many batches are asked of the disk at once.
 _HEADERS_AT_ONCE = 128
@@ -58,6 +62,24 @@ class _Opened:
             except _Asked as asked:
                 return asked.args[0], asked.args[1]
         raise pa.ArrowInvalid("a batch has no header")
+
+
+class _Readers:
+    """Reads batches from fetched bytes on any thread, with a reader for each that is doing so."""
+
+    def __init__(self, stored: OpenFile, columns: list[int]) -> None:
+        self._open = functools.partial(_Opened, stored, columns)
+        self._idle: list[_Opened] = []
+
+    def read(self, indexes: Iterable[int], parts: Parts) -> list[pa.RecordBatch]:
+        try:
+            opened = self._idle.pop()
+        except IndexError:
+            opened = self._open()
+        with opened.source.holding(parts):
+            batches = [opened.reader.get_batch(index) for index in indexes]
+        self._idle.append(opened)
+        return batches
 
 
 class _Blanks:
@@ -124,6 +146,9 @@ class IpcFileReader:
 
     def units(self, columns: list[int], largest: int) -> Iterator[Unit]:
         checker = BoundsChecker()
+        if self._has_many_small_plain_batches():
+            yield from self._whole_runs(columns, min(largest // 2, 2 * _GROUP_BYTES), checker)
+            return
         group: list[UnreadBatch] = []
         for planned in self._plan(columns, largest, checker):
             joins = isinstance(planned, UnreadBatch) and len(group) < _GROUP_BATCHES
@@ -138,6 +163,34 @@ class IpcFileReader:
                 yield planned
         if group:
             yield whole_unit(group, checker, len(group) / self._batch_count)
+
+    def _has_many_small_plain_batches(self) -> bool:
+        if self._batch_count <= _MANY_BATCHES or self._size >= self._batch_count * _SMALL_BATCH:
+            return False
+        opened, middle = _Opened(self._stored, []), self._batch_count // 2
+        header = _Headers(self._stored, self.schema).find(middle, 1)
+        return _unread(opened, _Blanks(opened.source), middle, header, [0]) is not None
+
+    def _whole_runs(self, columns: list[int], most: int, checker: BoundsChecker) -> Iterator[Unit]:
+        """Give units that read all columns of many small batches, without a look at their headers."""
+        finder, readers = _Opened(self._stored, []), _Readers(self._stored, [])
+        step = max(1, most * self._batch_count // self._size)
+
+        def decode(indexes: range, parts: Parts) -> list[pa.RecordBatch]:
+            return _joined([checker.check(batch.select(columns)) for batch in readers.read(indexes, parts)])
+
+        def in_place(indexes: range, parts: Parts) -> list[pa.RecordBatch]:
+            return _joined(list(self._in_place(indexes, columns, checker, parts)))
+
+        for first in range(0, self._batch_count, step):
+            indexes = range(first, min(first + step, self._batch_count))
+            start, end = (finder.first_read_of(finder.reader.get_batch, i) for i in (first, indexes[-1]))
+            share = len(indexes) / self._batch_count
+            extent = (start[0], max(0, sum(end) - start[0]))
+            if not self._stored.copy and self._file.resident(*extent):
+                yield Unit([], functools.partial(in_place, indexes), share, resident_size=extent[1])
+            else:
+                yield Unit([extent], functools.partial(decode, indexes), share)
 
     def _plan(self, columns: list[int], largest: int, checker: BoundsChecker) -> Iterator[Unit | UnreadBatch]:
         """Give units, and between them the batches that may share one."""
@@ -183,6 +236,12 @@ class IpcFileReader:
             yield checker.check(self._mapped_reader.get_batch(index).select(columns))
 
 
+def _joined(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    """Join small batches of flat columns: copying them costs less than the engine's call for each."""
+    flat = all(is_fixed_width(kind) or kind in OFFSET_WIDTHS for kind in batches[0].schema.types)
+    return [pa.concat_batches(batches)] if flat else batches
+
+
 def _unread(
     opened: _Opened, blanks: _Blanks, index: int, header: Extent, columns: list[int]
 ) -> UnreadBatch | None:
@@ -200,11 +259,10 @@ class _Decoding:
     """Units for batches that are compressed, or in the other byte order."""
 
     def __init__(self, stored: OpenFile, columns: list[int], checker: BoundsChecker) -> None:
-        self._open = functools.partial(_Opened, stored, columns)
+        self._readers = _Readers(stored, columns)
         self._checker = checker
-        self._planner = self._open()
+        self._planner = _Opened(stored, columns)
         self._zeros = pa.py_buffer(mmap.mmap(-1, self._planner.source.size, mmap.MAP_PRIVATE, mmap.PROT_READ))
-        self._idle: list[_Opened] = []
 
     def unit(self, index: int, share: float) -> Unit:
         source = self._planner.source
@@ -219,11 +277,4 @@ class _Decoding:
         return Unit(merged(asked[1:]), functools.partial(self._decode, index), share, decoded_size=None)
 
     def _decode(self, index: int, parts: Parts) -> list[pa.RecordBatch]:
-        try:
-            opened = self._idle.pop()
-        except IndexError:
-            opened = self._open()
-        with opened.source.holding(parts):
-            batch = opened.reader.get_batch(index)
-        self._idle.append(opened)
-        return [self._checker.check(batch)]
+        return [self._checker.check(batch) for batch in self._readers.read([index], parts)]

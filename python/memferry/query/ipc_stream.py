@@ -30,11 +30,17 @@ class IpcStreamReader:
         may_map = not any(re.search("dictionary<|extension<", str(kind)) for kind in self.schema.types)
         bodies = PatchworkFile(dataclasses.replace(self._stored, copy=False)) if may_map else source
         checker = BoundsChecker()
+        in_place = (
+            not source.copy and source.size == source.mapped.size and self._file.resident(0, source.size)
+        )
         reads_whole = False
         warmed = 0
 
         def serve(offset: int, size: int) -> pa.Buffer:
             nonlocal warmed
+            if in_place:
+                self._file.require_size(offset + size)
+                return source.mapped.slice(offset, size)
             if not reads_whole or size > largest:
                 return bodies.map_if_large(offset, size)
             if offset + size + _READ_AHEAD // 2 > warmed:
@@ -47,6 +53,9 @@ class IpcStreamReader:
             start = source.tell()
             for batch in reader:
                 share, start = (source.tell() - start) / source.size, source.tell()
+                if in_place:
+                    yield Unit.holding(checker.check(batch), share)
+                    continue
                 try:
                     unread = UnreadBatch(batch, source.mapped, 0)
                 except ElsewhereError:

@@ -5,22 +5,27 @@ import copy
 import difflib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
 from memferry import _core
 from memferry._core import Route
 from memferry.query import pipeline, sources
-from memferry.query.bounds import OFFSET_WIDTHS, VIEWS
+from memferry.query.bounds import OFFSET_WIDTHS, VIEWS, BoundsChecker
 from memferry.query.ipc_file import IpcFileReader
 from memferry.query.ipc_stream import IpcStreamReader
 from memferry.query.pipeline import Allowance, Job
 from memferry.query.sources import Format, Source
-from memferry.query.unit import OpenFile, Reader, Unit, blaming
+from memferry.query.unit import OpenFile, Parts, Reader, Unit, blaming
 
 # The rows in a batch that has no column of the files.
 _BLANK_ROWS = 1 << 20
+
+# One of many files is read whole up to this size: finding its columns would take longer.
+_SMALL_FILE = 1 << 20
+
+_Finish = Callable[[pa.RecordBatch], pa.RecordBatch]
 
 
 class FileTable:
@@ -50,7 +55,7 @@ class FileTable:
 
     @functools.cached_property
     def stored_schema(self) -> pa.Schema:
-        return _open(self.files[0])[1].schema
+        return _open(self.files[0]).schema
 
     @functools.cached_property
     def partitions(self) -> dict[str, pa.Array]:
@@ -68,7 +73,7 @@ class FileTable:
         total = 0
         for path in self.files:
             with blaming(path):
-                rows = _open(path)[1].count_rows(checked=False)
+                rows = _open(path).count_rows(checked=False)
             if rows is None:
                 return None
             total += rows
@@ -95,24 +100,83 @@ class FileTable:
     ) -> Iterator[Job]:
         """Plan the reading, from the files' metadata alone."""
         chosen = range(len(self.files)) if files is None else files
+        cold: Route | None = None
         for number in chosen:
-            path = self.files[number]
-            opened, reader = _open(path, isolated=self._copy)
-            if skip:
-                skip(reader)
-            positions = self._positions(columns, reader.schema, path)
-            stored = sorted(set(positions.values()))
-            finish = self._finisher(number, columns, {key: stored.index(at) for key, at in positions.items()})
-            with blaming(path):
-                rows = None if stored else reader.count_rows(checked=True)
-                units = reader.units(stored or [0], largest) if rows is None else _blank_units(rows)
-                cold: Route | None = None
+            opened = OpenFile(_core.File.open(self.files[number]), self.files[number], self._copy)
+            size = len(opened.file.mapped())
+            if len(chosen) > 1 and 0 < size <= min(largest, _SMALL_FILE) and self.format is Format.ARROW_FILE:
+                units: Iterable[Unit] = [self._small_file(opened, number, columns, size)]
+                finish: _Finish = _unchanged
+            else:
+                units, finish = self._plan(opened, number, columns, largest, skip)
+                cold = None
+            with blaming(opened.path):
                 for unit in units:
                     if cold is None and unit.extents:
                         cold = pipeline.route_for_cold_bytes(
                             opened.file, unit, len(chosen), leave_marks=leave_marks
                         )
                     yield Job(opened, unit, cold or Route.direct, finish)
+
+    def _plan(
+        self,
+        opened: OpenFile,
+        number: int,
+        columns: Sequence[int],
+        largest: int,
+        skip: Callable[[Reader], None] | None,
+    ) -> tuple[Iterable[Unit], _Finish]:
+        reader = _reader_of(opened)
+        if skip:
+            skip(reader)
+        stored, finish = self._fit(number, columns, reader.schema)
+        with blaming(opened.path):
+            rows = None if stored else reader.count_rows(checked=True)
+        return reader.units(stored or [0], largest) if rows is None else _blank_units(rows), finish
+
+    def _small_file(self, opened: OpenFile, number: int, columns: Sequence[int], size: int) -> Unit:
+        if opened.copy or not opened.file.resident(0, size):
+            return Unit(
+                [(0, size)], lambda parts: self._read_whole(number, columns, parts.read(0, size)), share=1
+            )
+
+        def in_place(_: Parts) -> Iterator[pa.RecordBatch]:
+            opened.file.require_size(size)
+            return self._read_whole(number, columns, pa.py_buffer(opened.file.mapped()))
+
+        return Unit([], in_place, share=1, resident_size=size)
+
+    def _read_whole(self, number: int, columns: Sequence[int], data: pa.Buffer) -> Iterator[pa.RecordBatch]:
+        try:
+            reader = pa.ipc.open_file(data)
+        except pa.ArrowInvalid:
+            # It is damaged or in another format. The usual way reads it, or says what is wrong.
+            return self.batches(columns, Allowance(), [number])
+        stored, finish = self._fit(number, columns, reader.schema)
+        checker, batches = BoundsChecker(), map(reader.get_batch, range(reader.num_record_batches))
+        return (finish(checker.check(batch.select(stored or [0]))) for batch in batches)
+
+    def _fit(self, number: int, columns: Sequence[int], found: pa.Schema) -> tuple[list[int], _Finish]:
+        """Return which columns to read of file `number`, and what turns a batch of those into `columns`."""
+        positions = self._positions(columns, found, self.files[number])
+        stored = sorted(set(positions.values()))
+        schema = select(self.schema, columns)
+        if not columns:
+            return stored, lambda batch: batch.select([])
+        if [positions.get(column) for column in columns] == stored and select(found, stored).equals(schema):
+            return stored, _unchanged
+
+        def column_of(batch: pa.RecordBatch, column: int, field: pa.Field) -> pa.Array:
+            if column not in positions:
+                return pa.repeat(self.partitions[field.name][number], batch.num_rows)
+            array = batch.column(stored.index(positions[column]))
+            return array if array.type == field.type else array.cast(field.type)
+
+        def finish(batch: pa.RecordBatch) -> pa.RecordBatch:
+            arrays = [column_of(batch, column, field) for column, field in zip(columns, schema, strict=True)]
+            return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+        return stored, finish
 
     def _positions(self, columns: Sequence[int], found: pa.Schema, path: str) -> dict[int, int]:
         """Return where each wanted column of the first file is in the file at `path`."""
@@ -132,27 +196,9 @@ class FileTable:
                 )
         return positions
 
-    def _finisher(
-        self, number: int, columns: Sequence[int], positions: dict[int, int]
-    ) -> Callable[[pa.RecordBatch], pa.RecordBatch]:
-        """Return what turns a batch of file `number` into one of `columns`."""
-        schema = select(self.schema, columns)
 
-        def column_of(batch: pa.RecordBatch, column: int, field: pa.Field) -> pa.Array:
-            if column not in positions:
-                return pa.repeat(self.partitions[field.name][number], batch.num_rows)
-            array = batch.column(positions[column])
-            return array if array.type == field.type else array.cast(field.type)
-
-        def finish(batch: pa.RecordBatch) -> pa.RecordBatch:
-            if not columns:
-                return batch.select([])
-            if list(positions.values()) == list(range(len(columns))) and batch.schema.equals(schema):
-                return batch
-            arrays = [column_of(batch, column, field) for column, field in zip(columns, schema, strict=True)]
-            return pa.RecordBatch.from_arrays(arrays, schema=schema)
-
-        return finish
+def _unchanged(batch: pa.RecordBatch) -> pa.RecordBatch:
+    return batch
 
 
 def _blank_units(rows: int) -> Iterator[Unit]:
@@ -194,16 +240,19 @@ def _holds(wanted: pa.DataType, found: pa.DataType) -> bool:
     return bool(pa.types.is_integer(found) and (pa.types.is_integer(wanted) or pa.types.is_floating(wanted)))
 
 
-def _open(path: str, *, isolated: bool = False) -> tuple[OpenFile, Reader]:
-    opened = OpenFile(_core.File.open(path), path, isolated)
-    found = sources.format_of(opened.file, path)
-    with blaming(path):
+def _open(path: str) -> Reader:
+    return _reader_of(OpenFile(_core.File.open(path), path))
+
+
+def _reader_of(opened: OpenFile) -> Reader:
+    found = sources.format_of(opened.file, opened.path)
+    with blaming(opened.path):
         if found is Format.ARROW_FILE:
-            return opened, IpcFileReader(opened)
+            return IpcFileReader(opened)
         if found is Format.ARROW_STREAM:
-            return opened, IpcStreamReader(opened)
+            return IpcStreamReader(opened)
         if found is Format.PARQUET:
             from memferry.query.parquet import ParquetReader
 
-            return opened, ParquetReader(opened)
-    raise ValueError(f"{path} is {found.value}, unlike the table's first file; name the files with a glob")
+            return ParquetReader(opened)
+    raise ValueError(f"{opened.path} is {found.value}, unlike the first file; name the files with a glob")
