@@ -105,7 +105,7 @@ def test_bench_and_demo_run_on_small_data(folder):
     rows = json.loads(memferry("bench", "--json", "--plot", folder / "all.svg", *small))
     assert {tuple(row) for row in rows} == {("bench", "case", "who", "value", "unit", "spread", "origin")}
     cases = {(row["bench"], row["case"]) for row in rows}
-    assert {bench for bench, _ in cases} == {"query", "stream", "copy"}
+    assert {bench for bench, _ in cases} == {"query", "layouts", "stream", "copy"}
     for unit in ("s", "cpu s"):
         assert cases == {(r["bench"], r["case"]) for r in rows if (r["who"], r["unit"]) == ("memferry", unit)}
     assert "<svg" in (folder / "all.svg").read_text()

@@ -122,7 +122,7 @@ def query(
 @app.command()
 def bench(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME]...", help="copy, query or stream; by default all.")
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="query, layouts, stream, copy; or all.")
     ] = None,
     as_json: Json = False,
     plot: Annotated[Path | None, typer.Option(help="Save a chart, as .png, .svg or .pdf.")] = None,

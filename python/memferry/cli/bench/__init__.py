@@ -12,7 +12,7 @@ from memferry.cli.bench.race import Case, Row, Settings
 
 __all__ = ["NAMES", "Settings", "demo", "run"]
 
-NAMES = ("query", "stream", "copy")
+NAMES = ("query", "layouts", "stream", "copy")
 
 
 def run(names: Sequence[str], settings: Settings, *, as_json: bool, plot: Path | None) -> None:

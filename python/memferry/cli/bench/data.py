@@ -1,5 +1,6 @@
 """The benches' files, each made once."""
 
+import functools
 import shutil
 import subprocess
 import sysconfig
@@ -59,6 +60,31 @@ def filter_and_sum(settings: Settings) -> Path:
                 advance((batch + 1) / batches)
 
     return _once(settings, "filter_and_sum.arrow", 16 * batches * rows, generate)
+
+
+def six_columns(
+    settings: Settings, name: str, batch_rows: int | None, compression: str | None, file_rows: int | None
+) -> list[Path]:
+    """Return the Arrow files of a table like that of filter_and_sum, with four more columns."""
+    total = max(1, round(4_000_000 * settings.scale))
+
+    def generate(start: int, path: Path, advance: Callable[[float], None]) -> None:
+        values = np.random.default_rng(start).integers(0, 100, (6, min(file_rows or total, total - start)))
+        table = pa.table(list(values), list("abcdef"))
+        with pa.ipc.new_file(
+            path, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)
+        ) as writer:
+            writer.write_table(table, batch_rows)
+
+    return [
+        _once(
+            settings,
+            f"{name}/{start:012}.arrow",
+            48 * (file_rows or total),
+            functools.partial(generate, start),
+        )
+        for start in range(0, total, file_rows or total)
+    ]
 
 
 def matrix(settings: Settings) -> Path:

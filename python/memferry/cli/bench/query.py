@@ -62,7 +62,7 @@ def _five_times(run: Callable[[], Answer]) -> Answer:
     return [run() for _ in range(5)][-1]
 
 
-def _with_memferry(query: Query, files: Files) -> Answer:
+def with_memferry(query: Query, files: Files) -> Answer:
     table = memferry.sql(query.sql, files)
     return [value for row in zip(*table.to_pydict().values(), strict=True) for value in row]
 
@@ -74,7 +74,7 @@ def _database() -> duckdb.DuckDBPyConnection:
     return database.execute("set global parquet_metadata_cache = true")
 
 
-def _with_duckdb(query: Query, files: Files, open_table: Callable[[Path], object]) -> Answer:
+def with_duckdb(query: Query, files: Files, open_table: Callable[[Path], object]) -> Answer:
     with _database().cursor() as connection:
         for name, path in files.items():
             connection.register(name, open_table(path))
@@ -99,11 +99,11 @@ def _arrow_contenders(query: Query, files: Files) -> Contenders:
         return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
 
     return {
-        "memferry": lambda: _with_memferry(query, files),
-        "DuckDB on pyarrow.dataset": lambda: _with_duckdb(
+        "memferry": lambda: with_memferry(query, files),
+        "DuckDB on pyarrow.dataset": lambda: with_duckdb(
             query, files, lambda path: ds.dataset(path, format="ipc")
         ),
-        "DuckDB on a memory map": lambda: _with_duckdb(query, files, mapped),
+        "DuckDB on a memory map": lambda: with_duckdb(query, files, mapped),
         "Polars": lambda: _with_polars(query, files, pl.scan_ipc),
     }
 
@@ -111,7 +111,7 @@ def _arrow_contenders(query: Query, files: Files) -> Contenders:
 def _parquet_contenders(query: Query, files: Files) -> dict[str, Contenders]:
     return {
         "sql": {
-            "memferry": lambda: _with_memferry(query, files),
+            "memferry": lambda: with_memferry(query, files),
             "DuckDB": lambda: _with_duckdb_on_parquet(query, files),
         },
         "scan_polars": {

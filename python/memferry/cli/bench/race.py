@@ -97,11 +97,11 @@ def resident_bytes(path: Path) -> int:
 
 def evict(paths: Iterable[Path]) -> None:
     """Empty the page cache of these files, and check that."""
+    gc.collect()
     for path in paths:
         for pause in (0, 0.01, 0.1, 1):
             # Pages stay while a contender's mapping or read-ahead lingers.
             time.sleep(pause)
-            gc.collect()
             with path.open("rb") as file:
                 os.fdatasync(file)
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -113,10 +113,9 @@ def evict(paths: Iterable[Path]) -> None:
 
 def warm(paths: Iterable[Path]) -> None:
     """Read these files into the page cache as `cat` would, unless they are there."""
-    gc.collect()
-    for path in paths:
-        if resident_bytes(path) < path.stat().st_size:
-            evict([path])
-            with path.open("rb", buffering=0) as file:
-                while file.read(4 << 20):
-                    pass
+    cold = [path for path in paths if resident_bytes(path) < path.stat().st_size]
+    evict(cold)
+    for path in cold:
+        with path.open("rb", buffering=0) as file:
+            while file.read(4 << 20):
+                pass
