@@ -31,6 +31,8 @@ def test_every_type_by_every_route(folder, stream, compression, rows, budget):
     path = write_arrow(folder / "t", TYPES, rows=rows, stream=stream, compression=compression)
     for _ in ("direct", "into the page cache", "resident"):
         assert pa.table(mf.scan(path, budget=budget)).equals(TYPES, check_metadata=True)
+    path.read_bytes()
+    assert pa.table(mf.scan(path, budget=budget)).equals(TYPES)
     evict([path])
     some = random.Random(rows).choices(TYPES.column_names, k=6)
     assert mf.scan(path, some, budget=budget).read_all().equals(TYPES.select(some))

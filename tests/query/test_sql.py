@@ -58,9 +58,13 @@ def test_tpch_equals_duckdbs_own_answers(tpch, number, file_format):
 
 
 @pytest.mark.parametrize("budget", [None, "64MiB"])
-def test_all_types_reach_duckdb(folder, budget):
+@pytest.mark.parametrize("warm", [False, True])
+def test_all_types_reach_duckdb(folder, budget, warm):
     table = every_type(60_000).drop_columns(["dense"])  # DuckDB has no dense unions.
-    ours = mf.sql("from t where id % 1000 < 9", {"t": write_arrow(folder / "t", table)}, budget=budget)
+    path = write_arrow(folder / "t", table)
+    if warm:
+        path.read_bytes()
+    ours = mf.sql("from t where id % 1000 < 9", {"t": path}, budget=budget)
     assert ours.equals(duckdb.connect().sql('from "table" where id % 1000 < 9').to_arrow_table())
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import mmap
+import threading
 from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
@@ -45,8 +46,8 @@ class _Opened:
 
     def __init__(self, stored: OpenFile, columns: list[int]) -> None:
         source = self.source = PatchworkFile(stored)
-        options = pa.ipc.IpcReadOptions(included_fields=columns, use_threads=False)
-        self.reader = pa.ipc.open_file(source.open(), options=options)
+        self.options = pa.ipc.IpcReadOptions(included_fields=columns, use_threads=False)
+        self.reader = pa.ipc.open_file(source.open(), options=self.options)
         if self.reader.num_record_batches == 0:
             return
         start, _ = self.first_read_of(self.reader.count_rows)
@@ -180,7 +181,7 @@ class IpcFileReader:
             return _joined([checker.check(batch.select(columns)) for batch in readers.read(indexes, parts)])
 
         def in_place(indexes: range, parts: Parts) -> list[pa.RecordBatch]:
-            return _joined(list(self._in_place(indexes, columns, checker, parts)))
+            return _joined(list(self._in_place(indexes, columns, checker, 1, parts)))
 
         for first in range(0, self._batch_count, step):
             indexes = range(first, min(first + step, self._batch_count))
@@ -202,25 +203,30 @@ class IpcFileReader:
         while index < self._batch_count:
             header = headers.find(index, 1 if is_resident else _HEADERS_AT_ONCE)
             batch = None if decoding else _unread(opened, blanks, index, header, columns)
-            is_resident = batch is not None and batch.size <= largest and self._is_resident(batch)
-            count = min(_RESIDENT_RUN, self._batch_count - index) if is_resident else 1
+            is_resident = batch is not None and self._is_resident(batch.extents)
+            run = range(index, min(index + _RESIDENT_RUN, self._batch_count))
             if batch is None:
                 decoding = decoding or _Decoding(self._stored, columns, checker)
-                yield decoding.unit(index, share)
+                unit = decoding.unit(index, share)
+                is_resident = self._is_resident(unit.extents)
+                yield from (decoding.in_place(i, share, unit.size) for i in run) if is_resident else [unit]
             elif is_resident:
-                in_place = functools.partial(self._in_place, range(index, index + count), columns, checker)
-                yield Unit([], in_place, count * share, resident_size=count * batch.size)
+                # A batch larger than a unit is handed on in slices, since a filter or a cast copies it.
+                pieces = -(-batch.size // largest)
+                in_place = functools.partial(self._in_place, run, columns, checker, pieces)
+                yield Unit([], in_place, len(run) * share, resident_size=len(run) * batch.size)
             elif batch.size > largest:
                 yield from batch.slices(opened.source, checker, largest, share)
             else:
                 yield batch
-            index += count
+            index = run.stop if is_resident else index + 1
 
-    def _is_resident(self, batch: UnreadBatch) -> bool:
+    def _is_resident(self, extents: list[Extent]) -> bool:
+        extents = merged(extents)
         return (
             not self._stored.copy
-            and batch.size > 0
-            and all(self._file.resident(*extent) for extent in merged(batch.extents))
+            and bool(extents)
+            and all(self._file.resident(*extent) for extent in extents)
         )
 
     @functools.cached_property
@@ -228,17 +234,21 @@ class IpcFileReader:
         return pa.ipc.open_file(pa.py_buffer(self._file.mapped()))
 
     def _in_place(
-        self, indexes: range, columns: list[int], checker: BoundsChecker, _: Parts
+        self, indexes: range, columns: list[int], checker: BoundsChecker, pieces: int, _: Parts
     ) -> Iterator[pa.RecordBatch]:
         """Give each batch only when it is wanted, so that the check leaves it in the CPU's cache."""
         for index in indexes:
             self._file.require_size(self._size)
-            yield checker.check(self._mapped_reader.get_batch(index).select(columns))
+            batch = checker.check(self._mapped_reader.get_batch(index).select(columns))
+            step = (batch.num_rows // pieces // 64 + 1) * 64
+            for start in range(0, batch.num_rows, step):
+                self._file.require_size(self._size)
+                yield batch if pieces == 1 else batch.slice(start, step)
 
 
 def _joined(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
     """Join small batches of flat columns: copying them costs less than the engine's call for each."""
-    flat = all(is_fixed_width(kind) or kind in OFFSET_WIDTHS for kind in batches[0].schema.types)
+    flat = batches and all(is_fixed_width(kind) or kind in OFFSET_WIDTHS for kind in batches[0].schema.types)
     return [pa.concat_batches(batches)] if flat else batches
 
 
@@ -261,6 +271,7 @@ class _Decoding:
     def __init__(self, stored: OpenFile, columns: list[int], checker: BoundsChecker) -> None:
         self._readers = _Readers(stored, columns)
         self._checker = checker
+        self._per_thread = threading.local()
         self._planner = _Opened(stored, columns)
         self._zeros = pa.py_buffer(mmap.mmap(-1, self._planner.source.size, mmap.MAP_PRIVATE, mmap.PROT_READ))
 
@@ -275,6 +286,19 @@ class _Decoding:
         with source.serving(note), contextlib.suppress(pa.ArrowException, OSError):
             self._planner.reader.get_batch(index)
         return Unit(merged(asked[1:]), functools.partial(self._decode, index), share, decoded_size=None)
+
+    def in_place(self, index: int, share: float, size: int) -> Unit:
+        """Return a unit for a batch of about `size` bytes that are taken to be resident."""
+        return Unit(
+            [], functools.partial(self._decode_mapped, index), share, decoded_size=None, resident_size=size
+        )
+
+    def _decode_mapped(self, index: int, _: Parts) -> list[pa.RecordBatch]:
+        source = self._planner.source
+        source.file.require_size(source.size)
+        if not hasattr(self._per_thread, "reader"):
+            self._per_thread.reader = pa.ipc.open_file(source.mapped, options=self._planner.options)
+        return [self._checker.check(self._per_thread.reader.get_batch(index))]
 
     def _decode(self, index: int, parts: Parts) -> list[pa.RecordBatch]:
         return [self._checker.check(batch) for batch in self._readers.read([index], parts)]

@@ -124,9 +124,11 @@ class _Pipeline:
         unit = oldest.job.unit
         if unit.decoded_size is None:
             batches = list(batches)
-            self._expansion = sum(batch.get_total_buffer_size() for batch in batches) / max(1, unit.size)
+            self._expansion = sum(batch.get_total_buffer_size() for batch in batches) / max(
+                1, unit.stored_size
+            )
         if self._allowance.on_read:
-            self._allowance.on_read(unit.size + unit.resident_size)
+            self._allowance.on_read(unit.stored_size)
         return batches
 
     def close(self) -> None:
@@ -140,10 +142,10 @@ class _Pipeline:
         while job := self._waiting or next(self._jobs, None):
             self._waiting = job
             unit = job.unit
-            self._lookahead = self._lookahead or _core.Lookahead(unit.size, 64)
+            self._lookahead = self._lookahead or _core.Lookahead(unit.stored_size, 64)
             decoded_size, depth = unit.decoded_size, self._lookahead.depth
             if decoded_size is None:
-                decoded_size = int(unit.size * (self._expansion or 0))
+                decoded_size = int(unit.stored_size * (self._expansion or 0))
                 depth = 1 if self._expansion is None else max(depth, self._threads + 1)
             cost = unit.size + decoded_size
             if len(self._window) >= depth or not self._allowance.take(cost, force=not self._window):

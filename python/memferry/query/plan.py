@@ -66,7 +66,7 @@ def _plan_scan(name: str, source: TableSource, columns: list[str], conditions: l
     for job in table.jobs(numbers, Allowance().largest_unit, files, leave_marks=False):
         resident = all(job.stored.file.resident(*extent) for extent in job.unit.extents)
         route = _ROUTES[_core.Route.resident if resident else job.cold]
-        routes[_OWN_READER if own_reader(table) else route] += job.unit.size + job.unit.resident_size
+        routes[_OWN_READER if own_reader(table) else route] += job.unit.stored_size
     count = len(table.files if files is None else files)
     return ScanPlan(name, table.format.value, count, columns, _size_of(table.files), dict(+routes))
 

@@ -62,6 +62,10 @@ class Unit:
     def size(self) -> int:
         return sum(size for _, size in self.extents)
 
+    @property
+    def stored_size(self) -> int:
+        return self.size + self.resident_size
+
 
 class Reader(Protocol):
     """One open file."""
