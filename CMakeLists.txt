@@ -3,7 +3,7 @@ project(memferry VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Brings data to fast memory just before code needs it")
 
 option(MEMFERRY_TESTS "Build the C++ tests and examples" OFF)
-option(MEMFERRY_PYTHON "Build the Python extension and the benchmark programs" ${SKBUILD})
+option(MEMFERRY_PYTHON "Build the Python extension and the benchmark programs" OFF)
 set(MEMFERRY_SANITIZE "" CACHE STRING "The value of -fsanitize=, if any")
 
 set(CMAKE_CXX_STANDARD 20)
