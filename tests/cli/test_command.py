@@ -108,6 +108,8 @@ def test_bench_and_demo_run_on_small_data(folder):
     assert {bench for bench, _ in cases} == {"query", "layouts", "stream", "copy"}
     for unit in ("s", "cpu s"):
         assert cases == {(r["bench"], r["case"]) for r in rows if (r["who"], r["unit"]) == ("memferry", unit)}
+    read = {r["who"]: r["value"] for r in rows if (r["case"], r["unit"]) == ("Q6, cold", "MB read")}
+    assert read["limit"] == pytest.approx(3.13, rel=0.05)  # 60,175 rows of 52 bytes.
     assert "<svg" in (folder / "all.svg").read_text()
     assert "All answers agree" in memferry("demo", *small)
     assert (folder / "demo.png").read_bytes().startswith(b"\x89PNG")

@@ -125,7 +125,8 @@ def _read_needed_bytes(query: Query, files: Files) -> Callable[[], None]:
     """Return a run that is told the needed ranges, reads them directly, and computes nothing."""
     reads = []
     for plan in memferry.explain(query.sql, files):
-        table = FileTable(files[plan.table])
+        # Otherwise the plan would name no ranges for what happens to be resident now.
+        table = FileTable(files[plan.table]).isolated()
         jobs = table.jobs(
             column_numbers(table.schema, plan.columns), Allowance().largest_unit, leave_marks=False
         )
