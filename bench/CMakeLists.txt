@@ -9,9 +9,15 @@ foreach(source ${programs})
   install(TARGETS bench_${name} RUNTIME DESTINATION memferry/libexec COMPONENT python)
 endforeach()
 
-# Without oneTBB, the cache bench has one peer fewer.
+# Gives those benches a peer and defines MEMFERRY_BENCH_<name>. Without its library they have one peer fewer.
+function(add_peer name library)
+  if(TARGET ${library})
+    foreach(bench ${ARGN})
+      target_link_libraries(bench_${bench} PRIVATE ${library})
+      target_compile_definitions(bench_${bench} PRIVATE MEMFERRY_BENCH_${name})
+    endforeach()
+  endif()
+endfunction()
+
 find_package(TBB QUIET)
-if(TBB_FOUND)
-  target_link_libraries(bench_cache PRIVATE TBB::tbb)
-  target_compile_definitions(bench_cache PRIVATE MEMFERRY_BENCH_TBB)
-endif()
+add_peer(TBB TBB::tbb cache)

@@ -2,8 +2,11 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 # One program a layer, from every .cpp in its folder.
-foreach(layer base topology memory move cache)
+foreach(layer base topology memory move cache tasks flow)
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
+  if(NOT sources)
+    continue()
+  endif()
   add_executable(test_${layer} ${sources})
   unite_by_folder(test_${layer} ${sources})
   target_include_directories(test_${layer} PRIVATE . ${PROJECT_SOURCE_DIR}/src)
