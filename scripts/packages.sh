@@ -7,7 +7,7 @@ case ${1:-} in
     wanted=(g++ cmake ninja-build pkg-config python3-dev python3-venv
       libhwloc-dev libhwy-dev libnuma-dev libtbb-dev liburing-dev nlohmann-json3-dev)
     ;;
-  test) wanted=(libgtest-dev) ;;
+  test) wanted=(libgtest-dev qemu-system-x86 busybox-static e2fsprogs kmod xz-utils) ;;
   lint) wanted=(git clang-format clang-tidy shellcheck) ;;
   *)
     echo "usage: $0 build|test|lint" >&2
