@@ -8,6 +8,7 @@
 #include "memferry/cache/cache.hpp"
 #include "memferry/cache/fetch.hpp"
 #include "memferry/cache/stream.hpp"
+#include "memferry/flow/channel.hpp"
 #include "memferry/memory/buffer.hpp"
 #include "memferry/memory/mapping.hpp"
 #include "memferry/memory/where.hpp"

@@ -15,14 +15,6 @@ constexpr auto kSpinTime = std::chrono::microseconds(4);
 std::atomic<Parker*> process_parker{nullptr};
 thread_local Parker* thread_parker = nullptr;
 
-void relax() noexcept {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#else
-  asm volatile("yield");
-#endif
-}
-
 }  // namespace
 
 void park(const ParkWord& word, std::uint32_t expected, Deadline deadline) {
@@ -43,6 +35,8 @@ void set_thread_parker(Parker* parker) noexcept {
   if (parker != nullptr) process_parker.store(parker, std::memory_order_release);
   thread_parker = parker;
 }
+
+bool has_thread_parker() noexcept { return thread_parker != nullptr; }
 
 void Event::set() noexcept {
   if (word_.exchange(kSet, std::memory_order_acq_rel) == kAwaited) wake(word_);

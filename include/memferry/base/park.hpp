@@ -36,6 +36,18 @@ class Parker {
 /// A process has at most one Parker, which must never be destroyed.
 void set_thread_parker(Parker* parker) noexcept;
 
+/// Whether the calling thread parks through a Parker. If so, parking is cheap and spinning holds up others.
+[[nodiscard]] bool has_thread_parker() noexcept;
+
+/// One short pause in a loop that spins.
+inline void relax() noexcept {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#else
+  asm volatile("yield");
+#endif
+}
+
 /// Something that happens once. Any thread may set it or wait for it.
 /// The setter must keep the Event alive until set() returns.
 class Event {
