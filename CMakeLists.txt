@@ -36,6 +36,7 @@ function(unite_by_folder target)
 endfunction()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER sources EXCLUDE REGEX /src/memory/malloc/)
 add_library(memferry SHARED ${sources})
 unite_by_folder(memferry ${sources})
 # Highway includes this file again for each instruction set.
@@ -47,9 +48,22 @@ target_include_directories(memferry
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
   PRIVATE src)
 target_link_libraries(memferry PRIVATE PkgConfig::dependencies nlohmann_json::nlohmann_json Threads::Threads)
+# mimalloc exports malloc and new too. A program finds libc first, and this puts libstdc++ first.
+find_library(mimalloc_library mimalloc REQUIRED)
+target_link_libraries(memferry PRIVATE stdc++ ${mimalloc_library})
 # Engine threads outlive dlclose, so their code must too.
 target_link_options(memferry PRIVATE LINKER:-z,nodelete)
 set_target_properties(memferry PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})
+
+add_library(memferry_malloc SHARED src/memory/malloc/malloc.cpp)
+add_library(memferry::malloc ALIAS memferry_malloc)
+target_link_libraries(memferry_malloc PUBLIC memferry)
+# Any other TLS model may itself call malloc.
+target_compile_options(memferry_malloc PRIVATE -ftls-model=initial-exec -fno-builtin -fvisibility-inlines-hidden)
+# A C++ program may never name malloc.
+target_link_options(memferry_malloc INTERFACE LINKER:--no-as-needed)
+set_target_properties(memferry_malloc PROPERTIES
+  EXPORT_NAME malloc SOVERSION ${PROJECT_VERSION_MAJOR} INSTALL_RPATH $ORIGIN)
 
 include(cmake/install.cmake)
 if(MEMFERRY_PYTHON)

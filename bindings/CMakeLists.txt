@@ -20,5 +20,7 @@ foreach(entry ${entries})
   endif()
 endforeach()
 
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/libmemferry_malloc.so.0 ${package}/libmemferry_malloc.so.0 SYMBOLIC)
+
 install(TARGETS _core LIBRARY DESTINATION memferry COMPONENT python)
-install(TARGETS memferry LIBRARY DESTINATION memferry COMPONENT python NAMELINK_SKIP)
+install(TARGETS memferry memferry_malloc LIBRARY DESTINATION memferry COMPONENT python NAMELINK_SKIP)

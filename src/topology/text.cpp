@@ -1,9 +1,11 @@
 #include "topology/text.hpp"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <charconv>
-#include <fstream>
-#include <sstream>
 
 namespace memferry::topology {
 namespace {
@@ -13,9 +15,15 @@ constexpr std::string_view kWhiteSpace = " \t\n";
 }  // namespace
 
 std::string read_text(const std::filesystem::path& path) {
-  std::ostringstream text;
-  text << std::ifstream(path).rdbuf();
-  return std::move(text).str();
+  // Arenas ask from inside malloc, where a stream could wait for ever for the locale's lock.
+  std::string text;
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return text;
+  std::array<char, 4096> piece{};
+  for (ssize_t size = 0; (size = read(file, piece.data(), piece.size())) > 0;)
+    text.append(piece.data(), size);
+  close(file);
+  return text;
 }
 
 std::vector<std::string_view> split(std::string_view text, std::string_view separators) {

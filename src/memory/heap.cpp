@@ -1,0 +1,334 @@
+#include "memory/heap.hpp"
+
+#include <mimalloc.h>
+#include <pthread.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "memferry/base/error.hpp"
+#include "memferry/base/size.hpp"
+#include "memferry/topology/machine.hpp"
+#include "memory/shares.hpp"
+
+namespace memferry {
+namespace {
+
+using detail::BlockRequest;
+using detail::HeapNumber;
+
+// mimalloc gives each larger block a segment, and gives that to the system when it is freed.
+constexpr std::size_t kLargestPooledBlock = 16 * MiB;
+
+constexpr std::uint64_t kMostSpare = 256 * MiB;
+
+// How long mimalloc keeps smaller free pages.
+constexpr std::chrono::milliseconds kPagesLinger{25};
+
+std::array<Heap*, detail::kHeaps + 1> numbered_heaps{};  // Written under HeapLock, before a number is known.
+
+// Tells ThreadSanitizer, which cannot see into mimalloc, that one call happens before the next.
+struct InAllocator {
+#ifdef __SANITIZE_THREAD__
+  InAllocator() { order(); }
+  ~InAllocator() { order(); }
+
+  static void order() {
+    static std::atomic<int> calls;
+    ++calls;
+  }
+#endif
+};
+
+template <auto call, class... Arguments>
+auto allocator_call(Arguments... arguments) noexcept {
+  [[maybe_unused]] const InAllocator inside;
+  return call(arguments...);
+}
+
+void* allocate_from(void* pages, std::size_t size) noexcept {
+  return allocator_call<mi_heap_malloc>(static_cast<mi_heap_t*>(pages), size);
+}
+
+void raise_to(std::atomic<std::uint64_t>& most, std::uint64_t value) noexcept {
+  std::uint64_t seen = most.load(std::memory_order_relaxed);
+  while (seen < value && !most.compare_exchange_weak(seen, value, std::memory_order_relaxed)) {
+  }
+}
+
+// Fresh pages need no writing, and stay untaken until they are used.
+void zero_fresh_block(std::span<std::byte> block) noexcept {
+  const auto dropped = drop_pages_within(block);
+  std::fill(block.begin(), block.begin() + (dropped.data() - block.data()), std::byte{});
+  std::fill(dropped.data() + dropped.size(), block.data() + block.size(), std::byte{});
+}
+
+}  // namespace
+
+constinit std::array<std::atomic<HeapNumber>, (1UL << (48 - detail::kHeapGranuleBits))>
+    detail::heap_by_granule{};
+
+#ifdef __SANITIZE_THREAD__
+const detail::AllocatorCalls detail::allocator_calls{allocate_from, allocator_call<mi_free, void*>,
+                                                     mi_usable_size};
+#else
+// The same call as allocate_from, without a jump through it.
+const detail::AllocatorCalls detail::allocator_calls{
+    reinterpret_cast<decltype(&allocate_from)>(&mi_heap_malloc), mi_free, mi_usable_size};
+#endif
+
+void* detail::take_block_slowly(HeapNumber heap, BlockRequest request) noexcept {
+  return Heap::numbered(heap).allocate(request);
+}
+
+void detail::give_block_slowly(void* block, std::size_t size) noexcept {
+  Heap::numbered(heap_of(block)).free(block, size);
+}
+
+void* detail::heap_realloc(HeapNumber heap, void* block, std::size_t size) noexcept {
+  const std::size_t had = mi_usable_size(block);
+  const bool fits = heap_of(block) == heap && size <= had;
+  if (fits && size >= had / 2) return block;
+  // Room to spare keeps a run of small growths from copying a large block each time.
+  void* moved = size > had && size < had + had / 4 && had >= MiB ? heap_malloc(heap, had + had / 4) : nullptr;
+  if (moved == nullptr) moved = heap_malloc(heap, size);
+  if (moved == nullptr) return fits ? block : nullptr;
+  std::memcpy(moved, block, std::min(had, size));
+  heap_free(block);
+  return moved;
+}
+
+Heap::Heap(HeapNumber number) : number_(number) {
+  spares_.reserve(kMostSpare / kLargestPooledBlock + 1);
+  const auto range = pages_.range();
+  if (!mi_manage_os_memory_ex(range.data(), range.size(), /*is_committed=*/false, /*is_large=*/false,
+                              /*is_zero=*/true, /*numa_node=*/-1, /*exclusive=*/true, &allocator_arena_)) {
+    throw Error(ErrorKind::out_of_memory, "mimalloc has no room for another arena; destroy one or share it");
+  }
+  const auto first = reinterpret_cast<std::uintptr_t>(range.data()) >> detail::kHeapGranuleBits;
+  for (std::size_t i = 0; i < range.size() >> detail::kHeapGranuleBits; ++i) {
+    detail::heap_by_granule.at(first + i).store(number, std::memory_order_relaxed);
+  }
+}
+
+Heap& Heap::numbered(HeapNumber number) noexcept { return *numbered_heaps[number]; }
+
+Heap& Heap::open(const Places& places, Terms terms) {
+  const std::uint64_t threads = Machine::current().threads();
+  const HeapLock lock;
+  HeapNumber number = 1;
+  for (; number <= detail::kHeaps && numbered_heaps[number] != nullptr; ++number) {
+    if (!numbered(number).open_ && numbered(number).used(lock) == 0) break;
+  }
+  if (number > detail::kHeaps) {
+    throw Error(ErrorKind::out_of_memory,
+                "a process has at most 64 arenas, counting destroyed ones with live blocks; share one");
+  }
+  if (numbered_heaps[number] == nullptr) numbered_heaps[number] = new Heap(number);
+  Heap& heap = numbered(number);
+  heap.pages_.bind(places);
+  // Threads may still hold free pages from its last use.
+  if (!heap.places_.empty() && heap.places_ != places) heap.pages_.gather(places);
+  cancel_credit(number, lock);
+  heap.drawn_ = heap.peak_ = heap.spilled_ = heap.refused_ = heap.recent_peak_ = 0;
+  heap.places_ = places;
+  heap.terms_ = terms;
+  heap.most_credit_ = std::min<std::uint64_t>(4 * MiB, terms.capacity / 8 / threads);
+  heap.loan_ = std::min<std::size_t>(256 * KiB, heap.most_credit_ / 2);
+  heap.most_spare_ = std::min({kMostSpare, terms.capacity / 4, places.front()->capacity / 8});
+  heap.open_ = true;
+  return heap;
+}
+
+void Heap::close() noexcept {
+  {
+    const HeapLock lock;
+    most_spare_ = 0;
+  }
+  trim();
+  const HeapLock lock;
+  open_ = false;
+}
+
+void* Heap::allocate(BlockRequest request) noexcept {
+  request.size = std::max(request.size, detail::kPlainAlignment);
+  void* block = nullptr;
+  Refusal refusal = Refusal::memory;
+  if (detail::Share* share = own_share(number_)) {
+    if (share->pages == nullptr) share->pages = allocator_call<mi_heap_new_in_arena>(allocator_arena_);
+    if (share->pages != nullptr) refusal = try_allocate(*share, request, block);
+    if (share->pages != nullptr && refusal == Refusal::memory) {
+      trim();
+      refusal = try_allocate(*share, request, block);
+    }
+  }
+  if (refusal == Refusal::none) return block;
+  block = refusal == Refusal::capacity && terms_.overflow != nullptr ? terms_.overflow->allocate(request)
+                                                                     : nullptr;
+  (block != nullptr ? spilled_ : refused_)
+      .fetch_add(block != nullptr ? request.size : 1, std::memory_order_relaxed);
+  if (block == nullptr) errno = ENOMEM;
+  return block;
+}
+
+Heap::Refusal Heap::try_allocate(detail::Share& share, BlockRequest request, void*& block) noexcept {
+  if (request.size > terms_.capacity) return Refusal::capacity;
+  const bool own_segment = request.size > kLargestPooledBlock;
+  block = own_segment ? take_spare(request) : nullptr;
+  const bool spare = block != nullptr;
+  if (!spare) {
+    block = request.alignment <= detail::kPlainAlignment
+                ? allocate_from(share.pages, request.size)
+                : allocator_call<mi_heap_malloc_aligned>(static_cast<mi_heap_t*>(share.pages), request.size,
+                                                         request.alignment);
+    if (block == nullptr) return Refusal::memory;
+  }
+  const std::size_t cost = request.sized ? request.size : mi_usable_size(block);
+  const auto drawn = pay(share, cost);
+  if (!drawn) {
+    allocator_call<mi_free>(block);
+    return Refusal::capacity;
+  }
+  const std::span bytes(static_cast<std::byte*>(block), request.size);
+  const bool fresh = own_segment && !spare;
+  if (request.zeroed && fresh) zero_fresh_block(bytes);
+  if (!terms_.spills && (fresh || (!spare && *drawn != 0 && passes_recent_peak(*drawn))) && !secure(bytes)) {
+    drop_pages_within(bytes);
+    allocator_call<mi_free>(block);
+    take_back(cost);
+    recent_peak_.store(0, std::memory_order_relaxed);
+    // With no credit left, this thread's next block is checked too.
+    take_back(share.credit.exchange(0));
+    return Refusal::memory;
+  }
+  raise_to(peak_, *drawn);
+  if (request.zeroed && !fresh) std::memset(block, 0, request.size);
+  return Refusal::none;
+}
+
+void Heap::free(void* block, std::size_t size) noexcept {
+  if (size > kLargestPooledBlock) {
+    keep_spare(block);
+  } else {
+    allocator_call<mi_free>(block);
+  }
+  // Last, because the heap may get a new arena once this is done.
+  refund(own_share(number_), size);
+}
+
+std::optional<std::uint64_t> Heap::pay(detail::Share& share, std::size_t size) noexcept {
+  share.most_credit.store(most_credit_, std::memory_order_relaxed);
+  const std::size_t credit = share.credit.load(std::memory_order_relaxed);
+  if (size <= credit) {
+    share.credit.store(credit - size, std::memory_order_relaxed);
+    return 0;
+  }
+  const std::size_t lacking = size - credit;
+  std::uint64_t drawn = drawn_.load(std::memory_order_relaxed), loan = 0;
+  do {
+    if (lacking > terms_.capacity - drawn) return std::nullopt;
+    loan = std::min<std::uint64_t>(loan_, terms_.capacity - drawn - lacking);
+  } while (!drawn_.compare_exchange_weak(drawn, drawn + lacking + loan, std::memory_order_relaxed));
+  share.credit.store(loan, std::memory_order_relaxed);
+  return drawn + lacking + loan;
+}
+
+void Heap::refund(detail::Share* share, std::size_t size) noexcept {
+  // Credit lets the quick path allocate, which needs the thread's pages.
+  if (share != nullptr && share->pages == nullptr) {
+    share->pages = allocator_call<mi_heap_new_in_arena>(allocator_arena_);
+  }
+  if (share == nullptr || share->pages == nullptr) return take_back(size);
+  share->most_credit.store(most_credit_, std::memory_order_relaxed);
+  const std::size_t had = share->credit.load(std::memory_order_relaxed);
+  const std::size_t kept = std::min(had, most_credit_ / 2);
+  if (had + size < most_credit_) return share->credit.store(had + size, std::memory_order_release);
+  // In this order the heap never seems emptier than it is.
+  share->credit.store(kept, std::memory_order_relaxed);
+  take_back(had - kept + size);
+}
+
+// Below a recent peak, a block lies on pages that the heap still has.
+bool Heap::passes_recent_peak(std::uint64_t drawn) noexcept {
+  const Deadline now = Clock::now();
+  const bool recent = now < recent_until_.load(std::memory_order_relaxed);
+  if (recent && drawn <= recent_peak_.load(std::memory_order_relaxed)) return false;
+  recent_peak_.store(drawn, std::memory_order_relaxed);
+  recent_until_.store(now + kPagesLinger, std::memory_order_relaxed);
+  return true;
+}
+
+bool Heap::secure(std::span<std::byte> block) noexcept {
+  const Unplaced unplaced;
+  // It reads files, and malloc must neither be a point of cancellation nor leave their errors behind.
+  const int outer_errno = errno;
+  int cancellable = 0;
+  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellable);
+  bool secured = false;
+  try {
+    secured = pages_.secure(block, loan_, places());
+  } catch (const std::exception&) {
+    // Asking takes a little memory itself.
+  }
+  pthread_setcancelstate(cancellable, nullptr);
+  errno = outer_errno;
+  return secured;
+}
+
+void* Heap::take_spare(BlockRequest request) noexcept {
+  const HeapLock lock;
+  // The newest is the likeliest to be in the CPU's cache.
+  const auto found = std::find_if(spares_.rbegin(), spares_.rend(), [&](std::span<std::byte> spare) {
+    return spare.size() >= request.size && spare.size() - request.size <= request.size / 4 &&
+           reinterpret_cast<std::uintptr_t>(spare.data()) % request.alignment == 0;
+  });
+  if (found == spares_.rend()) return nullptr;
+  void* block = found->data();
+  spares_.erase(std::next(found).base());
+  return block;
+}
+
+void Heap::keep_spare(void* block) noexcept {
+  const HeapLock lock;
+  const std::span spare(static_cast<std::byte*>(block), mi_usable_size(block));
+  if (spare.size() > most_spare_) return allocator_call<mi_free>(block);
+  drop_spares(most_spare_ - spare.size(), lock);
+  spares_.push_back(spare);
+}
+
+void Heap::drop_spares(std::uint64_t keep, const HeapLock&) noexcept {
+  std::uint64_t kept = 0;
+  for (const auto spare : spares_) kept += spare.size();
+  for (; kept > keep; spares_.erase(spares_.begin())) {
+    kept -= spares_.front().size();
+    allocator_call<mi_free>(static_cast<void*>(spares_.front().data()));
+  }
+}
+
+void Heap::trim() noexcept {
+  drop_spares(0, HeapLock());
+  if (void* pages = detail::thread_shares[number_].pages) {
+    allocator_call<mi_heap_collect>(static_cast<mi_heap_t*>(pages), true);
+  }
+  recent_peak_.store(0, std::memory_order_relaxed);
+}
+
+void Heap::rebind(const Places& places) {
+  const HeapLock lock;
+  pages_.bind(places);
+  places_ = places;
+}
+
+Places Heap::places() const {
+  const HeapLock lock;
+  return places_;
+}
+
+std::uint64_t Heap::used(const HeapLock& lock) const noexcept {
+  const std::uint64_t drawn = drawn_.load(std::memory_order_acquire);
+  return drawn - std::min(drawn, credit_on_loan(number_, lock));
+}
+
+ArenaStatistics Heap::statistics() const { return {used(HeapLock()), peak_, spilled_, refused_}; }
+
+}  // namespace memferry
