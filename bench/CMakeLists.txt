@@ -21,3 +21,10 @@ endfunction()
 
 find_package(TBB QUIET)
 add_peer(TBB TBB::tbb cache)
+
+# Allocators export new, so libstdc++ must come before them.
+target_link_libraries(bench_alloc PRIVATE memferry::malloc stdc++ ${mimalloc_library} numa)
+pkg_check_modules(jemalloc QUIET IMPORTED_TARGET jemalloc)
+pkg_check_modules(memkind QUIET IMPORTED_TARGET memkind)
+add_peer(JEMALLOC PkgConfig::jemalloc alloc)
+add_peer(MEMKIND PkgConfig::memkind alloc)

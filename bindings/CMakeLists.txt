@@ -1,4 +1,4 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 unite_by_folder(_core ${sources})
-target_link_libraries(_core PRIVATE memferry)
+target_link_libraries(_core PRIVATE memferry Python::NumPy)
 
 # The build tree holds a whole package, so PYTHONPATH=<build>/python runs it under a sanitizer.
 set(package ${PROJECT_BINARY_DIR}/python/memferry)

@@ -2,7 +2,12 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 # One program a layer, from every .cpp in its folder.
-foreach(layer base topology memory move cache tasks flow)
+set(layers base topology memory move cache tasks flow)
+if(NOT MEMFERRY_SANITIZE)
+  # A sanitizer takes over malloc itself.
+  list(APPEND layers malloc)
+endif()
+foreach(layer ${layers})
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   if(NOT sources)
     continue()
@@ -16,6 +21,10 @@ foreach(layer base topology memory move cache tasks flow)
   target_compile_options(test_${layer} PRIVATE -O1)
   gtest_discover_tests(test_${layer} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endforeach()
+if(TARGET test_malloc)
+  target_link_libraries(test_malloc PRIVATE memferry::malloc)
+  target_compile_options(test_malloc PRIVATE -fno-builtin -fno-allocation-dce)
+endif()
 
 # These need several nodes and an NVDIMM, so all of them run in one boot of an emulated x86-64 machine.
 file(GLOB sources CONFIGURE_DEPENDS guest/*.cpp)

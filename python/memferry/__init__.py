@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from memferry._core import Machine, Place, Ticket, machine
 
 if TYPE_CHECKING:
+    from memferry.arena import Arena, place
     from memferry.base import trace
     from memferry.cache.entries import Cache, Entry
     from memferry.cache.streams import Stream, stream
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Arena",
     "Cache",
     "Entry",
     "Machine",
@@ -31,6 +33,7 @@ __all__ = [
     "explain",
     "fill",
     "machine",
+    "place",
     "scan",
     "scan_polars",
     "sql",
@@ -42,6 +45,7 @@ __all__ = [
 # NumPy, pyarrow, DuckDB and Polars take long to import, so each name loads on first use.
 _HOMES = {
     "base": ["trace"],
+    "arena": ["Arena", "place"],
     "memory": ["empty", "where"],
     "move": ["copy", "fill"],
     "cache.entries": ["Cache", "Entry"],

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from memferry import _core
+from memferry.arena import Arena
 from memferry.base import StrPath, at_least
 
 Array = npt.NDArray[Any]
@@ -35,7 +36,12 @@ def empty(
 
 
 def where(data: object) -> dict[str, int]:
-    """Return how many of the bytes of `data` lie at each place. Untouched pages lie nowhere."""
+    """Return how many of the bytes of `data` lie at each place. Untouched pages lie nowhere.
+
+    For an Arena, it counts its pages, with the free room in them.
+    """
+    if isinstance(data, Arena):
+        return data._native.where()
     return _core.where(as_array(data))
 
 

@@ -9,7 +9,7 @@
 #include <cstdio>
 
 #include "memferry/base/error.hpp"
-#include "memferry/memory/heaps.hpp"
+#include "memferry/memory/place_guard.hpp"
 #include "memferry/memory/where.hpp"
 #include "memferry/topology/machine.hpp"
 #include "memory/pages.hpp"
@@ -68,7 +68,27 @@ bool bring_strays(std::span<std::byte> range, const Places& places) {
 
 bool several_nodes() { return Machine::current().places().size() > 1; }
 
+struct NodePolicy {
+  static constexpr unsigned kBits = 8 * sizeof(unsigned long);
+
+  explicit NodePolicy(const Places& places)
+      : mode(places.size() > 1 ? MPOL_INTERLEAVE : MPOL_PREFERRED), mask(*places.back()->node / kBits + 2) {
+    for (const Place* place : places) mask[*place->node / kBits] |= 1UL << (*place->node % kBits);
+  }
+  [[nodiscard]] unsigned long bits() const { return mask.size() * kBits; }
+
+  int mode;
+  std::vector<unsigned long> mask;
+};
+
 }  // namespace
+
+void detail::prefer_places(const Places& places) {
+  const NodePolicy policy(places);
+  if (several_nodes() && set_mempolicy(policy.mode, policy.mask.data(), policy.bits()) != 0) {
+    throw Error::system(errno, "cannot prefer " + places.front()->name);
+  }
+}
 
 HeapPages::HeapPages() : range_(reserve_heap_addresses()) {}
 
@@ -89,11 +109,8 @@ std::vector<std::span<std::byte>> HeapPages::used_ranges() const {
 
 void HeapPages::bind(const Places& places) const {
   if (!several_nodes()) return;
-  constexpr unsigned kBits = 8 * sizeof(unsigned long);
-  std::vector<unsigned long> mask(*places.back()->node / kBits + 2);
-  for (const Place* place : places) mask[*place->node / kBits] |= 1UL << (*place->node % kBits);
-  const int mode = places.size() > 1 ? MPOL_INTERLEAVE : MPOL_PREFERRED;
-  if (mbind(range_.data(), range_.size(), mode, mask.data(), mask.size() * kBits, 0) != 0) {
+  const NodePolicy policy(places);
+  if (mbind(range_.data(), range_.size(), policy.mode, policy.mask.data(), policy.bits(), 0) != 0) {
     throw Error(ErrorKind::unavailable, "cannot put an arena at " + places.front()->name + ": " +
                                             why_no_placement().value_or("mbind failed"));
   }

@@ -41,6 +41,10 @@ namespace detail {
 /// A scheduler calls it at each switch, so that a guard follows its task.
 void* exchange_guard(void* next) noexcept;
 
+/// Makes the kernel prefer `places`, in turn, for all new pages of this thread that have no place of their
+/// own. Threads and programs that it starts inherit that.
+void prefer_places(const std::vector<const Place*>& places);
+
 /// The malloc library calls this when it loads.
 void announce_malloc() noexcept;
 

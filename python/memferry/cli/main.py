@@ -152,6 +152,23 @@ def demo(data: Data = DATA, scale: Scale = 2, rounds: Rounds = 3) -> None:
     bench.demo(bench.Settings(data, scale, rounds))
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="PROGRAM ...", help="The program and its arguments.")],
+    place: Annotated[str, typer.Option(help="Where its heap goes. Several, with commas, take pages in turn.")],
+    capacity: Annotated[
+        str | None, typer.Option(callback=_checked_size, help="The most that each process may hold there.")
+    ] = None,
+    spill_to: Annotated[
+        str | None, typer.Option(help="Where blocks go past the capacity. With it, a full node spills too.")
+    ] = None,
+) -> None:
+    """Run an unchanged program with its heap at a place."""
+    from memferry.cli import run
+
+    run.run(command, place, capacity, spill_to)
+
+
 def main() -> None:
     try:
         status = app(prog_name="memferry", standalone_mode=False)
