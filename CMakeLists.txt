@@ -23,6 +23,8 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(nlohmann_json 3 REQUIRED)
+set(Boost_USE_STATIC_LIBS ON)
+find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS context)
 pkg_check_modules(dependencies REQUIRED IMPORTED_TARGET hwloc>=2.8 numa liburing>=2.2 libhwy>=1.0)
 
 # With CMAKE_UNITY_BUILD, a folder's files compile as one, since most of a file's time goes on its headers.
@@ -51,6 +53,8 @@ target_link_libraries(memferry PRIVATE PkgConfig::dependencies nlohmann_json::nl
 # mimalloc exports malloc and new too. A program finds libc first, and this puts libstdc++ first.
 find_library(mimalloc_library mimalloc REQUIRED)
 target_link_libraries(memferry PRIVATE stdc++ ${mimalloc_library})
+target_link_libraries(memferry PRIVATE Boost::context)
+target_link_options(memferry PRIVATE LINKER:--exclude-libs,libboost_context.a)
 # Engine threads outlive dlclose, so their code must too.
 target_link_options(memferry PRIVATE LINKER:-z,nodelete)
 set_target_properties(memferry PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})

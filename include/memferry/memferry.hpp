@@ -16,4 +16,6 @@
 #include "memferry/memory/where.hpp"
 #include "memferry/move/dsa.hpp"
 #include "memferry/move/mover.hpp"
+#include "memferry/tasks/mutex.hpp"
+#include "memferry/tasks/scheduler.hpp"
 #include "memferry/topology/machine.hpp"

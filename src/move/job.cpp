@@ -14,6 +14,7 @@ void run_in_turn(std::vector<Done> callbacks, const Result& result) {
   using Call = std::pair<Done, Result>;
   thread_local std::deque<Call>* running = nullptr;
   if (callbacks.empty()) return;
+  const KeepThread for_running;
   std::deque<Call> own;
   const bool outermost = running == nullptr;
   if (outermost) running = &own;

@@ -17,7 +17,8 @@ using ParkWord = std::atomic<std::uint32_t>;
 /// Sleeps while `word` holds `expected`, at most until `deadline`. May return early, so call it in a loop.
 void park(const ParkWord& word, std::uint32_t expected, Deadline deadline = kNever);
 
-/// Wakes up to `count` of those parked on `word`. Change the word first.
+/// Wakes `count` of those parked on `word`, or all if they are fewer, and perhaps more. Change the word
+/// first. It uses only the word's address, and makes no system call unless a thread sleeps.
 void wake(const ParkWord& word, int count = INT32_MAX) noexcept;
 
 /// Another way to sleep than blocking the thread.
@@ -32,12 +33,26 @@ class Parker {
   virtual void wake(const ParkWord& word, int count) noexcept = 0;
 };
 
-/// Makes the calling thread park through `parker`, or block again if it is null.
+/// Makes the calling thread park through `parker`, or block again if it is null. Returns the last one.
 /// A process has at most one Parker, which must never be destroyed.
-void set_thread_parker(Parker* parker) noexcept;
+Parker* set_thread_parker(Parker* parker) noexcept;
 
 /// Whether the calling thread parks through a Parker. If so, parking is cheap and spinning holds up others.
 [[nodiscard]] bool has_thread_parker() noexcept;
+
+/// In its scope a task's waits block its worker, so the task stays in one thread and no other runs there.
+/// It is for code that waits while it holds something of the thread's: a std::mutex, or Python's state.
+/// What it waits for must not need this worker. In a plain thread it does nothing.
+class KeepThread {
+ public:
+  KeepThread() = default;
+  KeepThread(const KeepThread&) = delete;
+  KeepThread& operator=(const KeepThread&) = delete;
+  ~KeepThread() { set_thread_parker(parker_); }
+
+ private:
+  Parker* parker_ = set_thread_parker(nullptr);
+};
 
 /// One short pause in a loop that spins.
 inline void relax() noexcept {
@@ -56,7 +71,7 @@ class Event {
 
   [[nodiscard]] bool is_set() const noexcept { return word_.load(std::memory_order_acquire) == kSet; }
 
-  /// Spins for a few microseconds, then parks. Returns false if `deadline` came first.
+  /// Parks, in a plain thread after spinning for a few microseconds. Returns false if `deadline` came first.
   bool wait(Deadline deadline = kNever) const;
 
  private:

@@ -12,6 +12,7 @@ constexpr std::uint32_t kOneFork = 1U << 16;
 ParkWord gate{0};
 
 void before_fork() {
+  const KeepThread while_forking;
   gate += kOneFork;
   for (std::uint32_t seen = gate; seen % kOneFork != 0; seen = gate) park(gate, seen);
 }

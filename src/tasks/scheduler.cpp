@@ -1,0 +1,188 @@
+#include "memferry/tasks/scheduler.hpp"
+
+#include <mutex>
+#include <string>
+
+#include "base/process.hpp"
+#include "memferry/base/error.hpp"
+#include "memferry/memory/buffer.hpp"
+#include "memferry/memory/where.hpp"
+#include "tasks/scheduler_state.hpp"
+
+namespace memferry {
+namespace {
+
+constexpr unsigned kMostWorkers = 4096;
+constexpr std::size_t kLeastStack = 16 * KiB, kMostStack = 1 * GiB;
+
+thread_local Scheduler* host_of_thread = nullptr;
+
+// Guards the start of any crew, and the changes of its active workers.
+std::mutex& crew_mutex() {
+  static PerProcess<std::mutex> mutex;
+  return mutex.get();
+}
+
+const SchedulerOptions& checked(const SchedulerOptions& options) {
+  if (options.workers > kMostWorkers) {
+    throw Error::invalid("a Scheduler can have " + std::to_string(kMostWorkers) + " workers, not " +
+                         std::to_string(options.workers) + "; give 0 for one on each CPU");
+  }
+  if (options.stack_size < kLeastStack || options.stack_size > kMostStack) {
+    throw Error::invalid("a stack_size of " + format_size(options.stack_size) + " will not do; give " +
+                         format_size(kLeastStack) + " to " + format_size(kMostStack));
+  }
+  return options;
+}
+
+const Machine& machine_of(const SchedulerOptions& options) {
+  return options.machine != nullptr ? *options.machine : Machine::current();
+}
+
+void check_worker(unsigned worker, unsigned workers) {
+  if (worker < workers) return;
+  throw Error::invalid("there is no worker " + std::to_string(worker) + "; give 0 to " +
+                       std::to_string(workers - 1));
+}
+
+}  // namespace
+
+[[gnu::noinline]] Scheduler* tasks::exchange_host(Scheduler* scheduler) noexcept {
+  return std::exchange(host_of_thread, scheduler);
+}
+
+Scheduler::State::State(Scheduler& scheduler, const SchedulerOptions& given)
+    : owner(scheduler),
+      options(checked(given)),
+      wanted(options.workers != 0 ? options.workers : machine_of(options).threads()),
+      seating(machine_of(options), wanted) {}
+
+tasks::Crew& Scheduler::State::crew() {
+  tasks::Crew* crew = started.load(std::memory_order_acquire);
+  if (crew != nullptr && crew->forks == fork_count()) return *crew;
+  const tasks::Unguarded unguarded;
+  const std::lock_guard lock(crew_mutex());
+  crew = started;
+  if (crew != nullptr && crew->forks == fork_count()) return *crew;
+  if (crew != nullptr) of_ancestors.push_back(crew);
+  started = new tasks::Crew(owner, seating, options.stack_size, active);
+  return *started;
+}
+
+tasks::Domain& Scheduler::State::domain_at(std::string_view place) {
+  const bool real = &seating.machine == &Machine::current();
+  return crew().domain_of(real ? find_place(place) : seating.machine.find(place));
+}
+
+tasks::Domain& Scheduler::State::domain_near(const void* address) {
+  if (seating.groups.size() == 1) return crew().everyone();
+  const Place* place =
+      options.locate ? options.locate(address) : &place_of({static_cast<const std::byte*>(address), 1});
+  return place != nullptr && place->node ? crew().domain_of(*place) : crew().everyone();
+}
+
+Scheduler::Scheduler(const SchedulerOptions& options) {
+  const tasks::Unguarded unguarded;
+  state_ = std::make_unique<State>(*this, options);
+}
+
+Scheduler::~Scheduler() {
+  tasks::Crew* crew = state_->started;
+  if (crew == nullptr || crew->forks != fork_count()) return;
+  if (crew->caller() == nullptr) {
+    delete crew;
+  } else {
+    // A task called exit(), and this is a static object. The workers need their state to the last.
+    std::ignore = state_.release();
+  }
+}
+
+Scheduler& Scheduler::shared() {
+  // Not a guarded static, which a fork could leave locked.
+  static std::atomic<Scheduler*> shared{nullptr};
+  Scheduler* scheduler = shared.load(std::memory_order_acquire);
+  if (scheduler != nullptr) return *scheduler;
+  const tasks::Unguarded unguarded;
+  auto fresh = std::make_unique<Scheduler>();
+  return shared.compare_exchange_strong(scheduler, fresh.get()) ? *fresh.release() : *scheduler;
+}
+
+Scheduler& Scheduler::current() {
+  if (const tasks::Worker* worker = tasks::this_worker()) return worker->crew.scheduler;
+  return host_of_thread != nullptr ? *host_of_thread : shared();
+}
+
+void Scheduler::submit(detail::Task* task, const TaskOptions& options) try {
+  tasks::Worker* caller = tasks::this_worker();
+  if (caller != nullptr && &caller->crew.scheduler != this) caller = nullptr;
+  tasks::Crew& crew = caller != nullptr ? caller->crew : state_->crew();
+  task->priority = options.priority;
+  task->domain = &crew.everyone();
+  if (!options.place.empty()) {
+    if (options.near != nullptr)
+      throw Error::invalid("give a task a place or a pointer to be near, not both");
+    task->domain = &state_->domain_at(options.place);
+  } else if (options.near != nullptr) {
+    task->domain = &state_->domain_near(options.near);
+    caller = crew.caller();  // `locate` may have waited.
+  }
+  if (options.worker) check_worker(*options.worker, workers());
+  crew.submit(*task, caller, options.worker ? &crew.worker(*options.worker) : nullptr);
+} catch (...) {
+  delete task;
+  throw;
+}
+
+void Scheduler::for_each_worker(const std::function<void(unsigned)>& work) {
+  tasks::Crew& crew = state_->crew();
+  std::vector<Future<void>> futures;
+  futures.reserve(workers());
+  for (unsigned index = 0; index < workers(); ++index) {
+    futures.push_back(spawn_in(crew.worker(index).alone, Priority::normal, [&work, index] { work(index); }));
+  }
+  for (Future<void>& future : futures) future.get();
+}
+
+void Scheduler::for_each_node(const std::function<void(const Place&)>& work) {
+  std::vector<Future<void>> futures;
+  futures.reserve(nodes().size());
+  for (const Place* node : nodes())
+    futures.push_back(spawn([&work, node] { work(*node); }, {.place = node->name}));
+  for (Future<void>& future : futures) future.get();
+}
+
+Future<void> Scheduler::spawn_in(detail::Domain& domain, Priority priority, std::function<void()> work) {
+  auto task = std::make_unique<detail::Spawned<void, std::function<void()>>>(std::move(work));
+  task->domain = &domain;
+  task->priority = priority;
+  tasks::Crew& crew = state_->crew();
+  crew.submit(*task, crew.caller());
+  return Future<void>(task.release());
+}
+
+std::span<const Place* const> Scheduler::nodes() const noexcept { return state_->seating.nodes; }
+
+unsigned Scheduler::workers() const noexcept {
+  return static_cast<unsigned>(state_->seating.group_of.size());
+}
+
+const Place& Scheduler::node_of(unsigned worker) const {
+  check_worker(worker, workers());
+  return *state_->seating.groups[state_->seating.group_of[worker]].node;
+}
+
+void Scheduler::set_active_workers(unsigned count) {
+  if (count == 0 || count > workers()) {
+    throw Error::invalid("cannot have " + std::to_string(count) + " active workers; give 1 to " +
+                         std::to_string(workers()));
+  }
+  const tasks::Unguarded unguarded;
+  const std::lock_guard lock(crew_mutex());
+  state_->active = count;
+  if (tasks::Crew* crew = state_->started; crew != nullptr && crew->forks == fork_count())
+    crew->set_active(count);
+}
+
+unsigned Scheduler::active_workers() const noexcept { return state_->active.load(std::memory_order_relaxed); }
+
+}  // namespace memferry
