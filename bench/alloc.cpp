@@ -1,4 +1,6 @@
 // Nanoseconds to allocate a block, write to each of its pages and free it.
+#include <dlfcn.h>
+#include <gnu/lib-names.h>
 #include <mimalloc.h>
 #include <numa.h>
 
@@ -11,10 +13,6 @@
 
 #include "harness.hpp"
 #include "team.hpp"
-
-// malloc itself is memferry's in this program.
-extern "C" void* __libc_malloc(std::size_t);
-extern "C" void __libc_free(void*);
 
 namespace {
 
@@ -121,8 +119,10 @@ void enter_all(AllocationRace& race, mf::Arena& arena) {
       [](void* block, Size) { std::free(block); });
   race.enter(
       "mimalloc", [](Size size) { return mi_malloc(size); }, [](void* block, Size) { mi_free(block); });
-  race.enter(
-      "glibc", [](Size size) { return __libc_malloc(size); }, [](void* block, Size) { __libc_free(block); });
+  // Other libraries of this program take the names malloc and __libc_malloc.
+  void* glibc = dlopen(LIBC_SO, RTLD_NOW);
+  const auto glibc_free = reinterpret_cast<void (*)(void*)>(dlsym(glibc, "free"));
+  race.enter("glibc", reinterpret_cast<void* (*)(Size)>(dlsym(glibc, "malloc")), [=](void* block, Size) { glibc_free(block); });
   const auto node = static_cast<int>(*arena.places().front()->node);
   race.enter(
       "numa_alloc_onnode", [node](Size size) { return numa_alloc_onnode(size, node); },

@@ -73,7 +73,7 @@ def test_a_place_belongs_to_its_thread_or_task():
         (lambda: mf.place("hbm:99").__enter__(), mf.machine().places[0].name),
         (lambda: mf.place("file:.").__enter__(), "memory node"),
         (lambda: mf.place(mf.Arena("local"), spill=True).__enter__(), "its own setting"),
-        (lambda: mf.Arena("local", "lots"), "capacity"),
+        (lambda: mf.Arena("local", "lots"), "not a size"),
         (lambda: mf.Arena("local", "1MiB", spill=True, spill_to="nowhere"), "nowhere"),
     ],
 )
