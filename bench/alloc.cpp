@@ -48,7 +48,8 @@ class AllocationRace {
         pattern_(pattern),
         seconds_(seconds),
         team_(pattern.threads),
-        batches_(pattern.threads, std::vector<std::byte*>(std::clamp<std::size_t>(8 * mf::MiB / size, 1, 1000))) {}
+        batches_(pattern.threads,
+                 std::vector<std::byte*>(std::clamp<std::size_t>(8 * mf::MiB / size, 1, 1000))) {}
 
   template <class Scope = NoScope, class Allocate, class Free>
   void enter(const char* who, Allocate allocate, Free release) {
@@ -122,14 +123,16 @@ void enter_all(AllocationRace& race, mf::Arena& arena) {
   // Other libraries of this program take the names malloc and __libc_malloc.
   void* glibc = dlopen(LIBC_SO, RTLD_NOW);
   const auto glibc_free = reinterpret_cast<void (*)(void*)>(dlsym(glibc, "free"));
-  race.enter("glibc", reinterpret_cast<void* (*)(Size)>(dlsym(glibc, "malloc")), [=](void* block, Size) { glibc_free(block); });
+  race.enter("glibc", reinterpret_cast<void* (*)(Size)>(dlsym(glibc, "malloc")),
+             [=](void* block, Size) { glibc_free(block); });
   const auto node = static_cast<int>(*arena.places().front()->node);
   race.enter(
       "numa_alloc_onnode", [node](Size size) { return numa_alloc_onnode(size, node); },
       [](void* block, Size size) { numa_free(block, size); });
 #ifdef MEMFERRY_BENCH_JEMALLOC
   race.enter(
-      "jemalloc", [](Size size) { return mallocx(size, 0); }, [](void* block, Size size) { sdallocx(block, size, 0); });
+      "jemalloc", [](Size size) { return mallocx(size, 0); },
+      [](void* block, Size size) { sdallocx(block, size, 0); });
 #endif
 #ifdef MEMFERRY_BENCH_MEMKIND
   // The kind that binds its pages to the nodes with CPUs. The default kind places nothing.

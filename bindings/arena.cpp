@@ -23,7 +23,9 @@ struct NumpyHandler : PyDataMem_Handler {
 
 memferry::detail::HeapNumber heap_in(void* arena) { return static_cast<Arena*>(arena)->heap(); }
 
-void* numpy_malloc(void* arena, std::size_t size) { return memferry::detail::heap_malloc(heap_in(arena), size); }
+void* numpy_malloc(void* arena, std::size_t size) {
+  return memferry::detail::heap_malloc(heap_in(arena), size);
+}
 
 void* numpy_calloc(void* arena, std::size_t count, std::size_t size) {
   std::size_t total = 0;
@@ -41,10 +43,12 @@ void numpy_free(void*, void* block, std::size_t) {
 }
 
 nb::capsule numpy_handler(nb::handle arena) {
-  const PyDataMemAllocator calls{&nb::cast<Arena&>(arena), numpy_malloc, numpy_calloc, numpy_realloc, numpy_free};
+  const PyDataMemAllocator calls{&nb::cast<Arena&>(arena), numpy_malloc, numpy_calloc, numpy_realloc,
+                                 numpy_free};
   PyDataMem_Handler* handler = new NumpyHandler{{"memferry", 1, calls}, nb::borrow(arena)};
-  return {handler, "mem_handler",
-          [](void* done) noexcept { delete static_cast<NumpyHandler*>(static_cast<PyDataMem_Handler*>(done)); }};
+  return {handler, "mem_handler", [](void* done) noexcept {
+            delete static_cast<NumpyHandler*>(static_cast<PyDataMem_Handler*>(done));
+          }};
 }
 
 nb::object exchange_numpy_handler(nb::handle handler) {
@@ -67,8 +71,8 @@ void bind_arena(nb::module_& module) {
           },
           "place"_a, "capacity"_a.none(), "spill"_a, "spill_to"_a)
       .def_static(
-          "at", [](std::string_view place, bool spill) { return &Arena::at(place, when_full(spill)); }, "place"_a,
-          "spill"_a, nb::rv_policy::reference)
+          "at", [](std::string_view place, bool spill) { return &Arena::at(place, when_full(spill)); },
+          "place"_a, "spill"_a, nb::rv_policy::reference)
       .def("places", &Arena::places, nb::rv_policy::reference)
       .def("statistics",
            [](const Arena& arena) {

@@ -133,7 +133,10 @@ bool HeapPages::secure(std::span<std::byte> block, std::uint64_t unchecked, cons
     if (!machine_has_room(size + std::exchange(unchecked, 0))) return false;
     const int code = populate_for_writing(rest.first(size));
     if (code != 0 && code != EINVAL) return false;
-    if (several_nodes() && !bring_strays(rest.first(size), places)) return false;
+    // With the neighbours, which were not checked and may have come on a huge page from elsewhere.
+    const std::size_t at = rest.data() - range_.data(), from = round_down(at, kHugePage);
+    const auto around = range_.subspan(from, round_up(at + size, kHugePage) - from);
+    if (several_nodes() && !bring_strays(around, places)) return false;
   }
   return true;
 }

@@ -24,7 +24,8 @@ class Filling {
   [[nodiscard]] std::uint64_t bytes() const { return blocks_.size() * size_; }
 
   [[nodiscard]] std::uint64_t bytes_off(int node) const {
-    return size_ * std::ranges::count_if(blocks_, [&](void* block) { return nodes_of(block, size_) != Nodes{node}; });
+    return size_ *
+           std::ranges::count_if(blocks_, [&](void* block) { return nodes_of(block, size_) != Nodes{node}; });
   }
 
   std::string refusal;

@@ -97,7 +97,8 @@ TEST(Guard, AFullArenaFailsAsMallocAndNewDo) {
   EXPECT_GT(filled.size(), 4000U);
   filled.clear();
   const PlaceGuard on(arena);
-  for (void* block : {malloc(2 * MiB), malloc(huge), calloc(huge, 4), pvalloc(2 * huge)}) EXPECT_EQ(block, nullptr);
+  for (void* block : {malloc(2 * MiB), malloc(huge), calloc(huge, 4), pvalloc(2 * huge)})
+    EXPECT_EQ(block, nullptr);
   EXPECT_EQ(errno, ENOMEM);
 }
 

@@ -154,8 +154,12 @@ def demo(data: Data = DATA, scale: Scale = 2, rounds: Rounds = 3) -> None:
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="PROGRAM ...", help="The program and its arguments.")],
-    place: Annotated[str, typer.Option(help="Where its heap goes. Several, with commas, take pages in turn.")],
+    command: Annotated[
+        list[str], typer.Argument(metavar="PROGRAM ...", help="The program and its arguments.")
+    ],
+    place: Annotated[
+        str, typer.Option(help="Where its heap goes. Several, with commas, take pages in turn.")
+    ],
     capacity: Annotated[
         str | None, typer.Option(callback=_checked_size, help="The most that each process may hold there.")
     ] = None,
