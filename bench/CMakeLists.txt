@@ -9,6 +9,10 @@ foreach(source ${programs})
   install(TARGETS bench_${name} RUNTIME DESTINATION memferry/libexec COMPONENT python)
 endforeach()
 
+# On one node, it times a part of migration that has no public name.
+target_include_directories(bench_migrate PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(bench_migrate PRIVATE PkgConfig::dependencies)
+
 # Gives those benches a peer and defines MEMFERRY_BENCH_<name>. Without its library they have one peer fewer.
 function(add_peer name library)
   if(TARGET ${library})

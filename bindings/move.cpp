@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "bindings.hpp"
+#include "memferry/move/migrate.hpp"
 #include "memferry/move/mover.hpp"
 
 namespace memferry::bindings {
@@ -45,6 +46,40 @@ std::vector<std::string_view> engines_serving(const Place& dst, const Place& src
   return names;
 }
 
+void bind_migrate(nb::module_& module) {
+  nb::class_<Migration, Ticket>(module, "Migration", "A migration under way. It keeps its arrays alive.")
+      .def(
+          "report",
+          [](const Migration& migration) {
+            wait_interruptibly([&](Deadline deadline) {
+              try {
+                return migration.wait_until(deadline);
+              } catch (const Error&) {
+                return true;
+              }
+            });
+            const MigrationReport& report = migration.report();
+            std::vector<std::tuple<std::uintptr_t, std::size_t, int>> left;
+            left.reserve(report.left.size());
+            for (const auto& [bytes, cause] : report.left)
+              left.emplace_back(reinterpret_cast<std::uintptr_t>(bytes.data()), bytes.size(),
+                                static_cast<int>(cause));
+            return nb::module_::import_("memferry.move")
+                .attr("_report")(report.moved, report.already_there, report.absent, left);
+          },
+          "Sleep until the migration ends, well or not, and return its MigrationReport.");
+  module.def("why_no_migration", why_no_migration);
+  module.def(
+      "migrate",
+      [](const nb::list& arrays, std::string_view place, bool exclusive, unsigned threads) {
+        std::vector<Region> ranges;
+        for (const nb::handle array : arrays) ranges.push_back(region_of(array));
+        const WithoutGil unlocked;
+        return migrate(ranges, place, {exclusive, threads});
+      },
+      "arrays"_a, "place"_a, "exclusive"_a, "threads"_a);
+}
+
 }  // namespace
 
 void bind_move(nb::module_& module) {
@@ -79,6 +114,8 @@ void bind_move(nb::module_& module) {
         return start(region.size, [&] { return fill(region, std::byte{value}, {engine, after}); });
       },
       "dst"_a, "value"_a, "engine"_a, "after"_a.none());
+
+  bind_migrate(module);
 
   module.def("engines", [] {
     std::vector<std::tuple<std::string_view, std::string, std::optional<std::string>>> engines;

@@ -36,5 +36,5 @@ target_compile_options(test_guest PRIVATE -O1)
 if(NOT MEMFERRY_SANITIZE AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   add_test(NAME guest COMMAND ${PROJECT_SOURCE_DIR}/scripts/guest.sh $<TARGET_FILE:test_guest>)
   # The first run also downloads a kernel.
-  set_tests_properties(guest PROPERTIES TIMEOUT 600 PROCESSORS 2)
+  set_tests_properties(guest PROPERTIES TIMEOUT 600 PROCESSORS 2 ENVIRONMENT GUEST_SECONDS=300)
 endif()

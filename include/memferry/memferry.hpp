@@ -15,6 +15,7 @@
 #include "memferry/memory/place_guard.hpp"
 #include "memferry/memory/where.hpp"
 #include "memferry/move/dsa.hpp"
+#include "memferry/move/migrate.hpp"
 #include "memferry/move/mover.hpp"
 #include "memferry/tasks/mutex.hpp"
 #include "memferry/tasks/scheduler.hpp"

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from memferry._core import Machine, Place, Ticket, machine
+from memferry._core import Machine, Migration, Place, Ticket, machine
 
 if TYPE_CHECKING:
     from memferry.arena import Arena, place
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from memferry.cache.entries import Cache, Entry
     from memferry.cache.streams import Stream, stream
     from memferry.memory import empty, where
-    from memferry.move import copy, fill
+    from memferry.move import copy, fill, migrate
     from memferry.query.duck import sql
     from memferry.query.plan import explain
     from memferry.query.polars_source import scan_polars
@@ -24,6 +24,7 @@ __all__ = [
     "Cache",
     "Entry",
     "Machine",
+    "Migration",
     "Place",
     "Scan",
     "Stream",
@@ -33,6 +34,7 @@ __all__ = [
     "explain",
     "fill",
     "machine",
+    "migrate",
     "place",
     "scan",
     "scan_polars",
@@ -47,7 +49,7 @@ _HOMES = {
     "base": ["trace"],
     "arena": ["Arena", "place"],
     "memory": ["empty", "where"],
-    "move": ["copy", "fill"],
+    "move": ["copy", "fill", "migrate"],
     "cache.entries": ["Cache", "Entry"],
     "cache.streams": ["Stream", "stream"],
     "query.scan": ["Scan", "scan"],

@@ -1,12 +1,14 @@
-"""Copies that do not make the caller wait."""
+"""Copies and migrations that do not make the caller wait."""
 
+import dataclasses
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from memferry import _core
-from memferry._core import Ticket
+from memferry._core import Migration, Place, Ticket
+from memferry.base import at_least
 from memferry.memory import Array, as_array, require_plain
 
 
@@ -44,6 +46,45 @@ def fill(dst: object, value: int = 0, *, engine: str | None = None, after: Ticke
         return _core.fill(to, value, engine or "", after)
     item = np.full(to.itemsize, value, np.uint8).view(to.dtype)
     return copy(to, np.broadcast_to(item, to.shape), engine=engine, after=after)
+
+
+class LeftBehind(NamedTuple):
+    """Bytes that a migration could not move."""
+
+    address: int
+    size: int
+    cause: str  # "no_room", "busy", "shared", "refused" or "cancelled".
+
+
+@dataclasses.dataclass(frozen=True)
+class MigrationReport:
+    """What became of the bytes of a migration. Each is counted once."""
+
+    moved: int
+    already_there: int
+    absent: int  # In no memory: untouched, swapped out, or only on disk.
+    left: list[LeftBehind]
+
+
+def migrate(data: object, place: str | Place, *, exclusive: bool = False, threads: int = 0) -> Migration:
+    """Start to move the pages of an array, or of a list of arrays, to `place`. Addresses stay as they are.
+
+    Others may read and write meanwhile. `exclusive` promises that none writes until the ticket is done, which
+    allows a faster way. If bytes stay behind, `wait()` raises and `report()` says which.
+
+    >>> migrate(np.ones(1000), "fast").report().left
+    []
+    """
+    arrays = [as_array(one) for one in (data if isinstance(data, list | tuple) else [data])]
+    # The gaps of a strided array move with it, but the promise is not about them.
+    exclusive = bool(exclusive) and all(array.flags.forc for array in arrays)
+    return _core.migrate(arrays, str(place), exclusive, min(at_least(0, threads, "threads"), 1024))
+
+
+def _report(moved: int, already_there: int, absent: int, left: list[tuple[int, int, int]]) -> MigrationReport:
+    causes = ("no_room", "busy", "shared", "refused", "cancelled")  # As in MigrationReport::Cause.
+    behind = [LeftBehind(address, size, causes[cause]) for address, size, cause in left]
+    return MigrationReport(moved, already_there, absent, behind)
 
 
 def _are_two_maps_of_one_file(one: Any, other: Any) -> bool:

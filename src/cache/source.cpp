@@ -8,7 +8,6 @@
 #include "memferry/memory/buffer.hpp"
 #include "memferry/memory/mapping.hpp"
 #include "memferry/memory/where.hpp"
-#include "memferry/topology/machine.hpp"
 #include "memory/pages.hpp"
 
 namespace memferry::detail {
@@ -71,10 +70,10 @@ const Place& Source::place() const {
   if (in_file && (visible == nullptr || !file()->resident({in_file->offset, in_file->size}))) {
     return *in_file->place;
   }
-  if (!in_file && region.place != &host_place()) return *region.place;
+  if (!in_file) return place_of(region);
   const std::span bytes(visible, region.size);
   // The kernel names the node only of a page that this process has mapped.
-  for (std::size_t i = 0; in_file && Machine::current().places().size() > 1 && i < 3; ++i) {
+  for (std::size_t i = 0; only_node() == nullptr && i < 3; ++i) {
     (void)populate_for_reading(bytes.subspan(std::min(i * bytes.size() / 2, bytes.size() - 1), 1));
   }
   return place_of(bytes);

@@ -39,13 +39,6 @@ std::vector<std::int64_t> packed_like(const ArrayView& part) {
   return strides;
 }
 
-// A place that is no node is known only by its buffers.
-const Place& home_of(std::span<const std::byte> bytes) {
-  const auto buffer = Buffer::region_of(bytes);
-  const bool no_node = buffer && buffer->place->addressable && !buffer->place->node;
-  return no_node && buffer->place != &host_place() ? *buffer->place : place_of(bytes);
-}
-
 const Place& place_of_tiles(const std::string& name) {
   const Place& place = find_place(name.empty() ? "local" : name);
   if (!place.addressable)
@@ -86,7 +79,7 @@ TileSource::TileSource(ArrayView array, const StreamOptions& options)
 }
 
 const Place& TileSource::place_when_resident() const {
-  const Place& found = home_of(array_.hull());
+  const Place& found = place_of(array_.hull());
   // A file's pages have no node before they are mapped, and the page cache takes them from the reader's.
   return mapping_ && &found == &host_place() ? find_place("local") : found;
 }
@@ -171,7 +164,7 @@ TileSource::Loaded TileSource::load(ArrayView part, std::optional<unsigned> thre
     }
   }
   const bool wanted_there = place_is_binding_ || (may_copy() && threads);
-  if (!always_copies_ && (!wanted_there || &home_of(part.hull()) == &place_)) {
+  if (!always_copies_ && (!wanted_there || &place_of(part.hull()) == &place_)) {
     stats.bytes_in_place += bytes;
     return {part, part, {}};
   }

@@ -2,13 +2,26 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <optional>
+#include <vector>
 
-#include "memferry/memory/region.hpp"
+#include "memferry/memory/buffer.hpp"
 
 namespace memferry {
+
+/// What migration can change of a Buffer at a node. It is part of that Buffer's owner.
+struct detail::Whereabouts {
+  /// host_place() while the pages may lie at several.
+  std::atomic<const Place*> place;
+
+  /// Whether any page, or its policy, may have left the place that it was taken from.
+  std::atomic<bool> migrated{false};
+};
+
+using detail::Whereabouts;
 
 /// Finds the Buffer behind an address, without keeping it alive.
 class AddressBook {
@@ -23,11 +36,11 @@ class AddressBook {
     return *book;
   }
 
-  void add(const std::byte* data, const Region& region) {
+  void add(const std::byte* data, const Region& region, Whereabouts* whereabouts = nullptr) {
     const std::lock_guard lock(mutex_);
     // Whatever began within these addresses is dead, and would hide the new buffer.
     buffers_.erase(buffers_.upper_bound(data), buffers_.lower_bound(data + region.size));
-    buffers_[data] = {region.borrow(0, region.size), region.owner};
+    buffers_[data] = {region.borrow(0, region.size), region.owner, whereabouts};
     if (buffers_.size() < sweep_at_) return;
     std::erase_if(buffers_, [](const auto& buffer) { return buffer.second.owner.expired(); });
     sweep_at_ = 2 * buffers_.size() + kLeastSweep;
@@ -44,8 +57,37 @@ class AddressBook {
     Region part = buffer.region.borrow(start, bytes.size());
     part.owner = buffer.owner.lock();
     if (!part.owner) return std::nullopt;
+    if (buffer.whereabouts != nullptr) part.place = buffer.whereabouts->place;
     return part;
   }
+
+  /// Notes that `pages` are about to leave for `place`. Returns the buffers that will be all there if
+  /// they arrive.
+  [[nodiscard]] std::vector<std::shared_ptr<Whereabouts>> note_departure(std::span<const std::byte> pages,
+                                                                         const Place& place) {
+    // A last owner must not go under the lock.
+    std::vector<std::shared_ptr<Whereabouts>> whole, partial;
+    const std::byte* const end = pages.data() + pages.size();
+    const std::lock_guard lock(mutex_);
+    auto at = buffers_.upper_bound(pages.data());
+    if (at != buffers_.begin()) --at;
+    for (; at != buffers_.end() && at->first < end; ++at) {
+      const auto& [data, buffer] = *at;
+      if (buffer.whereabouts == nullptr || data + buffer.region.size <= pages.data()) continue;
+      const auto owner = buffer.owner.lock();
+      if (!owner) continue;
+      const bool covered = data >= pages.data() && data + buffer.region.size <= end;
+      (covered ? whole : partial).emplace_back(owner, buffer.whereabouts);
+      if (buffer.whereabouts->place == &place) continue;
+      any_migrated_ = true;
+      buffer.whereabouts->migrated = true;
+      buffer.whereabouts->place = &host_place();
+    }
+    return whole;
+  }
+
+  /// Whether a Region of some Buffer may name a place that its bytes have left.
+  [[nodiscard]] bool any_migrated() const noexcept { return any_migrated_; }
 
  private:
   static constexpr std::size_t kLeastSweep = 256;
@@ -53,8 +95,10 @@ class AddressBook {
   struct Known {
     Region region;
     std::weak_ptr<const void> owner;
+    Whereabouts* whereabouts = nullptr;  // Valid while the owner lives.
   };
 
+  std::atomic<bool> any_migrated_{false};
   std::mutex mutex_;  // Guards the rest.
   std::map<const std::byte*, Known> buffers_;
   std::size_t sweep_at_ = kLeastSweep;

@@ -3,12 +3,12 @@
 #include <bit>
 #include <cerrno>
 
-#include "base/process.hpp"
 #include "memferry/base/error.hpp"
 #include "memferry/topology/machine.hpp"
 #include "memory/address_book.hpp"
 #include "memory/pages.hpp"
 #include "memory/pool.hpp"
+#include "memory/relocation.hpp"
 #include "memory/scratch_files.hpp"
 
 namespace memferry {
@@ -33,22 +33,41 @@ PlaceKind* handler_of(std::string_view kind) {
   return nullptr;
 }
 
-PerProcess<PagePool> pool;
-
 struct PooledPages {
-  PooledPages(const Place& at, std::size_t size) : block(pool.get().take(at, size)) {}
+  PooledPages(const Place& at, std::size_t size)
+      : block(PagePool::shared().take(at, size)), whereabouts{&at} {}
   PooledPages(const PooledPages&) = delete;
-  ~PooledPages() { pool.get().give_back(block); }
+  ~PooledPages() { PagePool::shared().give_back(block, !whereabouts.migrated); }
 
   PagePool::Block block;
+  Whereabouts whereabouts;
 };
 
-void prefault(std::span<std::byte> bytes, const Place& place) {
-  const int code = populate_for_writing(bytes);
-  if (code == EINVAL) {
-    for (std::size_t at = 0; at < bytes.size(); at += page_size()) bytes[at] = {};
-  } else if (code != 0) {
-    throw Error::system(ENOMEM, "cannot take " + format_size(bytes.size()) + " of " + place.name);
+// Returns false if there is no room.
+bool touch(std::span<std::byte> pages) {
+  const int code = populate_for_writing(pages);
+  for (std::size_t at = 0; code == EINVAL && at < pages.size(); at += page_size()) pages[at] = {};
+  return code == 0 || code == EINVAL;
+}
+
+// The kernel takes pages from another node rather than free the caches of the preferred one.
+bool gather(std::span<std::byte> pages, const Place& place) {
+  if (!place.node || only_node() != nullptr || why_no_page_moves()) return true;
+  Relocation relocation(place);
+  (void)relocation.move({pages}, nodes_of_pages({pages}, false));
+  return !relocation.full();
+}
+
+void prefault(PooledPages& owner, const Place& place) {
+  // In steps, so that a full node is noticed before the others are.
+  constexpr std::size_t kStep = 16 * MiB;
+  const std::span pages = owner.block.pages;
+  for (std::size_t at = 0; at < pages.size(); at += kStep) {
+    const std::span part = pages.subspan(at, std::min(kStep, pages.size() - at));
+    if (touch(part) && gather(part, place)) continue;
+    owner.whereabouts.migrated = true;
+    throw Error(ErrorKind::out_of_memory,
+                "cannot take " + format_size(pages.size()) + " of " + place.name + ", which is full", ENOMEM);
   }
 }
 
@@ -85,12 +104,17 @@ Buffer::Buffer(const Place& place, std::uint64_t size, BufferOptions options) {
     *this = handler->allocate(place, size, options);
   } else {
     auto owner = std::make_shared<PooledPages>(place, footprint(size));
-    if (options.prefault && !owner->block.faulted) prefault(owner->block.pages, place);
+    if (options.prefault && !owner->block.faulted) prefault(*owner, place);
     owner->block.faulted |= options.prefault;
     data_ = owner->block.pages.data();
+    whereabouts_ = &owner->whereabouts;
     region_ = {&place, data_, 0, size, true, std::move(owner)};
   }
-  if (data_ != nullptr) AddressBook::shared().add(data_, region_);
+  if (data_ != nullptr) AddressBook::shared().add(data_, region_, whereabouts_);
+}
+
+const Place& Buffer::place() const noexcept {
+  return whereabouts_ != nullptr && region_.owner ? *whereabouts_->place : *region_.place;
 }
 
 std::optional<Region> Buffer::region_of(std::span<const std::byte> bytes) {

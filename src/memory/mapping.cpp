@@ -7,9 +7,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cinttypes>
 #include <climits>
-#include <cstdio>
 #include <fstream>
 #include <map>
 #include <mutex>
@@ -17,6 +15,7 @@
 
 #include "base/process.hpp"
 #include "memferry/base/error.hpp"
+#include "memory/areas.hpp"
 #include "memory/pages.hpp"
 
 namespace memferry {
@@ -26,40 +25,6 @@ namespace {
 void require_descriptors(int code) {
   if (code == EMFILE || code == ENFILE)
     throw Error::system(code, "cannot look at a mapped file (see ulimit -n)");
-}
-
-// A line of /proc/self/maps.
-struct Area {
-  std::uintptr_t begin = 0, end = 0;
-  std::uint64_t offset = 0, inode = 0;
-  unsigned major = 0, minor = 0;
-  bool writable = false, shared = false;
-  std::string path;
-
-  [[nodiscard]] bool same_file(const Area& other) const {
-    return inode == other.inode && major == other.major && minor == other.minor;
-  }
-
-  // madvise and mbind split one mapping into several areas.
-  [[nodiscard]] bool continued_by(const Area& next) const {
-    return next.begin == end && same_file(next) && next.offset == offset + (end - begin) &&
-           next.shared == shared && next.writable == writable;
-  }
-};
-
-std::optional<Area> parse_area(const std::string& line) {
-  Area area;
-  std::array<char, 5> flags{};
-  int path_start = 0;
-  if (std::sscanf(line.c_str(), "%" SCNxPTR "-%" SCNxPTR " %4s %" SCNx64 " %x:%x %" SCNu64 " %n", &area.begin,
-                  &area.end, flags.data(), &area.offset, &area.major, &area.minor, &area.inode,
-                  &path_start) != 7) {
-    return std::nullopt;
-  }
-  area.writable = flags[1] == 'w';
-  area.shared = flags[3] == 's';
-  area.path = line.substr(path_start);
-  return area;
 }
 
 // struct procmap_query of Linux 6.11, which the headers that we build with may lack.
@@ -72,7 +37,7 @@ struct AreaQuery {
 
 // Far faster than reading the list. Nothing if the kernel cannot be asked.
 std::optional<Area> query_area(std::uintptr_t address) {
-  constexpr std::uint64_t kWritable = 0x2, kShared = 0x8;
+  constexpr std::uint64_t kReadable = 0x1, kWritable = 0x2, kShared = 0x8;
   std::array<char, PATH_MAX> name;
   name[0] = '\0';
   AreaQuery query{.address = address,
@@ -91,7 +56,8 @@ std::optional<Area> query_area(std::uintptr_t address) {
               query.minor,
               (query.flags & kWritable) != 0,
               (query.flags & kShared) != 0,
-              name.data()};
+              name.data(),
+              (query.flags & kReadable) != 0};
 }
 
 // The area of a file that holds all of `bytes`.

@@ -11,12 +11,23 @@ namespace memferry {
 
 inline constexpr std::uint64_t kHugePage = 2 * MiB;
 
+/// The machine's one place, or null if it has several.
+[[nodiscard]] const Place* only_node();
+
+/// Makes those of `pages` that are touched from now on prefer the node of `place`. Returns an errno value.
+[[nodiscard]] int prefer_place(std::span<std::byte> pages, const Place& place);
+
+/// As mmap of private anonymous pages, at an address that suits huge ones. Empty, with errno set, if it
+/// fails.
+[[nodiscard]] std::span<std::byte> map_aligned(std::size_t size, int protection, int flags) noexcept;
+
 /// Fresh anonymous pages that prefer the node of `place`. `size` is a multiple of the page size.
 [[nodiscard]] std::span<std::byte> map_pages(const Place& place, std::size_t size);
 void unmap_pages(std::span<const std::byte> pages) noexcept;
 
 /// The whole pages that hold `bytes`.
-[[nodiscard]] std::span<std::byte> pages_around(std::span<const std::byte> bytes) noexcept;
+[[nodiscard]] std::span<std::byte> pages_around(std::span<const std::byte> bytes,
+                                                std::size_t page = page_size()) noexcept;
 
 /// Faults `bytes` in without changing them. Returns an errno value where a store or load would have
 /// killed the process, else 0. Before Linux 5.14 it does nothing and returns EINVAL.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/process.hpp"
 #include "memory/pages.hpp"
 
 #ifdef __SANITIZE_ADDRESS__
@@ -23,6 +24,11 @@ void set_idle([[maybe_unused]] std::span<std::byte> pages, [[maybe_unused]] bool
 
 }  // namespace
 
+PagePool& PagePool::shared() {
+  static PerProcess<PagePool> pool;
+  return pool.get();
+}
+
 PagePool::Block PagePool::take(const Place& place, std::size_t size) {
   const std::lock_guard lock(mutex_);
   // The newest block is the likeliest to be in the CPU's cache.
@@ -43,14 +49,14 @@ PagePool::Block PagePool::take(const Place& place, std::size_t size) {
   return block;
 }
 
-void PagePool::give_back(const Block& block) noexcept {
+void PagePool::give_back(const Block& block, bool reusable) noexcept {
   const std::span pages = block.pages;
   const std::lock_guard lock(mutex_);
   // A forked child gives back what its parent's pool handed out.
   used_bytes_ -= std::min<std::uint64_t>(used_bytes_, pages.size());
   const std::uint64_t limit = std::max(kIdleFloor, used_bytes_);
-  if (pages.size() > limit) {
-    unmap_pages(pages);
+  if (!reusable || pages.size() > limit) {
+    cutter_.free(pages);
   } else {
     set_idle(pages, true);
     idle_.push_back(block);
@@ -59,12 +65,22 @@ void PagePool::give_back(const Block& block) noexcept {
   shrink_to(limit);
 }
 
+void PagePool::free_idle(const Place& place) noexcept {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(idle_, [&](const Block& block) {
+    if (block.place == &place) free(block);
+    return block.place == &place;
+  });
+}
+
 void PagePool::shrink_to(std::uint64_t idle_bytes) noexcept {
-  for (; idle_bytes_ > idle_bytes || idle_.size() > kMaxIdleBlocks; idle_.pop_front()) {
-    set_idle(idle_.front().pages, false);
-    cutter_.free(idle_.front().pages);
-    idle_bytes_ -= idle_.front().pages.size();
-  }
+  for (; idle_bytes_ > idle_bytes || idle_.size() > kMaxIdleBlocks; idle_.pop_front()) free(idle_.front());
+}
+
+void PagePool::free(const Block& idle) noexcept {
+  set_idle(idle.pages, false);
+  cutter_.free(idle.pages);
+  idle_bytes_ -= idle.pages.size();
 }
 
 }  // namespace memferry

@@ -23,11 +23,20 @@ class PagePool {
     bool faulted = false;  ///< Whether all its pages are known to have been taken.
   };
 
+  /// The process's pool.
+  [[nodiscard]] static PagePool& shared();
+
   [[nodiscard]] Block take(const Place& place, std::size_t size);
-  void give_back(const Block& block) noexcept;
+
+  /// Pages that may lie elsewhere than at the block's place are not `reusable`, and are freed.
+  void give_back(const Block& block, bool reusable) noexcept;
+
+  /// Frees what is idle at `place`, to make room there.
+  void free_idle(const Place& place) noexcept;
 
  private:
   void shrink_to(std::uint64_t idle_bytes) noexcept;
+  void free(const Block& idle) noexcept;
 
   std::mutex mutex_;        // Guards the rest.
   std::deque<Block> idle_;  // Oldest first.

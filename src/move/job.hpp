@@ -32,13 +32,13 @@ class Job {
   /// Requires that it has ended.
   [[nodiscard]] Result result() const;
 
+  /// In a forked child, the threads that would end it are gone.
+  [[nodiscard]] bool orphaned() const noexcept { return forks_ != fork_count() && !ended_.is_set(); }
+
   [[nodiscard]] bool borrows() const noexcept { return borrows_; }
   [[nodiscard]] std::stop_source& stop() noexcept { return stop_; }
 
  private:
-  // In a forked child, the threads that would end it are gone.
-  [[nodiscard]] bool orphaned() const noexcept { return forks_ != fork_count() && !ended_.is_set(); }
-
   std::vector<std::shared_ptr<const void>> owners_;
   bool borrows_;
   std::uint32_t forks_ = fork_count();

@@ -27,12 +27,6 @@ std::uint64_t bytes_of(const std::vector<Transfer>& transfers) {
   return bytes;
 }
 
-// The place of one end of `work`, with its node looked up where that is worth a system call.
-const Place& located(const Batch& work, const Region& end) {
-  const bool askable = end.place == &host_place() && work.operation != Operation::strided;
-  return askable && end.size >= kWatchedTransfer ? place_of({end.address(), end.size}) : *end.place;
-}
-
 // Transfers that continue each other at both ends become one.
 void join_neighbours(std::vector<Transfer>& transfers) {
   const auto continues = [](const Region& first, const Region& next) {
@@ -219,8 +213,10 @@ void Router::run_between_two_places(Batch work, EngineSet allowed, const Done& d
   const auto [dst, src] = places_of(work.transfers.front());
   try {
     if (const EngineSet engines = able(work.operation, *dst, *src, allowed); engines.any()) {
-      const Place &to = located(work, work.transfers.front().dst),
-                  &from = located(work, work.transfers.front().src);
+      // A small transfer is not worth a system call, and a strided one's regions are not its addresses.
+      const Transfer& first = work.transfers.front();
+      const bool look_up = first.dst.size >= kWatchedTransfer && work.operation != Operation::strided;
+      const Place &to = look_up ? place_of(first.dst) : *dst, &from = look_up ? place_of(first.src) : *src;
       const Link link{planner_.pick(engines, to, from, bytes_of(work.transfers)), &to, &from};
       submit(link, std::move(work), allowed, done);
     } else {

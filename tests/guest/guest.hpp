@@ -30,6 +30,16 @@ inline Nodes nodes_of(const void* data, std::size_t size = 1) {
 
 inline Nodes nodes_of(std::span<const std::byte> bytes) { return nodes_of(bytes.data(), bytes.size()); }
 
+/// One of the kernel's counts since it booted, such as "oom_kill".
+inline std::uint64_t kernel_count(std::string_view name) {
+  std::ifstream counts("/proc/vmstat");
+  std::uint64_t count = 0;
+  for (std::string word; counts >> word >> count && word != name;) {
+  }
+  EXPECT_TRUE(counts) << name;
+  return count;
+}
+
 /// Keeps the calling thread on one CPU while it lives. CPU 0 is on node 0, and CPU 1 on node 1.
 class OnCpu {
  public:

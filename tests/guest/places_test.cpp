@@ -1,6 +1,5 @@
 #include "guest/guest.hpp"
-#include "memferry/memory/buffer.hpp"
-#include "memferry/topology/machine.hpp"
+#include "memferry/memferry.hpp"
 
 namespace memferry::testing {
 namespace {
@@ -29,6 +28,77 @@ TEST(Places, NamesFollowTheCallersCpu) {
   };
   EXPECT_EQ(meanings(0), "dram:0 hbm:2 dram:0 dram:0 hbm:2 cxl:3 ");
   EXPECT_EQ(meanings(1), "dram:1 dram:1 dram:1 dram:1 hbm:2 cxl:3 ");
+}
+
+TEST(Places, BuffersLandOnTheirNodeWhoeverTouchesThem) {
+  for (const Place& place : Machine::current().places()) {
+    const int node = static_cast<int>(place.node.value_or(0));
+    const OnCpu far_away(1 - node % 2);
+    for (const std::uint64_t size : {10 * KiB, 3 * MiB}) {
+      const Buffer eager(place, size, {.prefault = true}), lazy(place, size);
+      std::memset(lazy.data(), 1, size);
+      EXPECT_EQ(nodes_of(eager.span()), Nodes{node});
+      EXPECT_EQ(nodes_of(lazy.span()), Nodes{node});
+      EXPECT_EQ(where(lazy.span().subspan(1)), (decltype(where({})){{place.name, size - 1}}));
+      EXPECT_EQ(&place_of(lazy.span()), &place);
+    }
+  }
+}
+
+TEST(Places, AFullNodeIsAnErrorOrSpillsAndKillsNobody) {
+  const std::uint64_t kills = kernel_count("oom_kill");
+  EXPECT_TRUE(fails(ErrorKind::out_of_memory, "which holds", [] { Buffer("hbm", 200 * MiB); }));
+  // What the pool keeps idle there must give way.
+  Buffer idle("hbm", 50 * MiB, {.prefault = true});
+  const Buffer most("dram:1", 80 * MiB, {.prefault = true});
+  idle = {};
+  migrate(most, "hbm").wait();
+  EXPECT_EQ(nodes_of(most.span()), Nodes{2});
+  EXPECT_TRUE(fails(ErrorKind::out_of_memory, "hbm:2, which is full",
+                    [] { Buffer("hbm", 48 * MiB, {.prefault = true}); }));
+  const Buffer lazy("hbm", 48 * MiB);
+  for (std::size_t at = 0; at < lazy.size(); at += page_size()) lazy.data()[at] = {};
+  EXPECT_GT(nodes_of(lazy.span()).size(), 1U);
+  EXPECT_EQ(kernel_count("oom_kill"), kills);
+}
+
+TEST(Places, CacheEntriesLandNearTheirReader) {
+  const Buffer slow("cxl", 4 * MiB);
+  const Bytes bytes = random_bytes(slow.size(), 1);
+  std::ranges::copy(bytes, slow.data());
+  Cache cache("fast", 32 * MiB);
+  for (const auto& [cpu, node] : {std::pair(0, 2), {1, 1}}) {
+    const OnCpu pinned(cpu);
+    const Entry entry = cache.access(slow);
+    EXPECT_TRUE(same_bytes(entry.wait(), bytes));
+    EXPECT_EQ(nodes_of(entry.wait()), Nodes{node});
+  }
+}
+
+TEST(Places, ACacheFollowsASourceThatMigrated) {
+  const OnCpu pinned(0);
+  const Buffer sunk("hbm", 4 * MiB, {.prefault = true}), risen("cxl", 4 * MiB, {.prefault = true});
+  migrate(sunk, "cxl").wait();
+  migrate(risen, "hbm").wait();
+  Cache cache("hbm", 32 * MiB);
+  EXPECT_EQ(nodes_of(cache.access(sunk).wait()), Nodes{2});
+  EXPECT_EQ(cache.access(risen).wait().data(), risen.data());
+}
+
+TEST(Places, StreamTilesLandWhereTheyAreAskedFor) {
+  const Buffer slow("cxl", 6 * MiB);
+  const Bytes bytes = random_bytes(slow.size(), 1);
+  std::ranges::copy(bytes, slow.data());
+  for (const auto& [to, node] : {std::pair("hbm", 2), {"dram:1", 1}, {"cxl", 3}, {"", 3}}) {
+    std::size_t at = 0;
+    for (const auto& tile : Stream(slow.span(), {.tile = MiB, .to = to})) {
+      EXPECT_EQ(nodes_of(tile.interior()), Nodes{node});
+      EXPECT_EQ(tile.data() == slow.data() + at, node == 3);
+      EXPECT_TRUE(same_bytes(tile.interior(), std::span(bytes).subspan(at, MiB)));
+      at += tile.size();
+    }
+    EXPECT_EQ(at, slow.size());
+  }
 }
 
 }  // namespace

@@ -58,7 +58,7 @@ TEST(Buffer, PrefaultsOnRequestAtItsPlace) {
   EXPECT_TRUE(where(lazy.span()).empty());
   const Buffer eager("local", 70 * MiB + 5, {.prefault = true});
   EXPECT_EQ(where(eager.span().subspan(3)), (decltype(where({})){{eager.place().name, 70 * MiB + 2}}));
-  EXPECT_TRUE(lies_at(eager.span(), eager.place()));
+  EXPECT_EQ(&place_of(eager.span()), &eager.place());
 }
 
 TEST(Buffer, FootprintIsCloseToTheSize) {

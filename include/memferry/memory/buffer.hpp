@@ -14,8 +14,13 @@
 
 namespace memferry {
 
+namespace detail {
+struct Whereabouts;
+}
+
 struct BufferOptions {
   /// Takes the pages now, so that a lack of memory is an error here and first use has no page faults.
+  /// Otherwise a page that finds its node full when it is first touched comes from another.
   bool prefault = false;
 };
 
@@ -42,17 +47,20 @@ class Buffer {
   /// Null at a place that the CPU cannot see.
   [[nodiscard]] std::byte* data() const noexcept { return data_; }
   [[nodiscard]] std::uint64_t size() const noexcept { return region_.size; }
-  [[nodiscard]] const Place& place() const noexcept { return *region_.place; }
+
+  /// Where it was taken, or where migrate() last took all of it; host_place() after a move of only part.
+  [[nodiscard]] const Place& place() const noexcept;
 
   /// Throws at a place that the CPU cannot see.
   [[nodiscard]] std::span<std::byte> span() const;
 
-  /// The bytes with their owner, which a copy keeps alive.
+  /// The bytes with their owner, which a copy keeps alive. Its place is the first one; see place_of().
   [[nodiscard]] const Region& region() const noexcept { return region_; }
 
  private:
   Region region_{.place = &host_place(), .writable = true};
   std::byte* data_ = nullptr;
+  detail::Whereabouts* whereabouts_ = nullptr;  // Part of the owner, at a node.
 };
 
 /// The place of that name. Throws ErrorKind::unavailable, listing the places that exist.

@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "memferry/topology/place.hpp"
+#include "memferry/memory/region.hpp"
 
 namespace memferry {
 
@@ -14,11 +14,12 @@ namespace memferry {
 /// Throws ErrorKind::unavailable on a machine of several nodes that forbids move_pages.
 [[nodiscard]] std::map<std::string, std::uint64_t> where(std::span<const std::byte> bytes);
 
-/// The place where `bytes` seem to lie, judged by a few pages; host_place() if those differ or are absent.
+/// The place where `bytes` seem to lie, judged by a few pages. If those differ or are absent, it is that of
+/// the Buffer that they are part of, or else host_place().
 [[nodiscard]] const Place& place_of(std::span<const std::byte> bytes);
 
-/// Whether `bytes` seem to lie at `place`, judged by a few pages. Always true of a machine's only node.
-[[nodiscard]] bool lies_at(std::span<const std::byte> bytes, const Place& place);
+/// The place of `region`, looked up as above if it names none, or if migrate() may have changed it.
+[[nodiscard]] const Place& place_of(const Region& region);
 
 /// Why buffers cannot be bound to a node here, or nothing if they can.
 [[nodiscard]] std::optional<std::string> why_no_placement();

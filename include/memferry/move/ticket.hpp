@@ -52,6 +52,7 @@ class [[nodiscard]] Ticket {
   void on_done(std::function<void(const std::optional<Error>&)> callback) const;
 
  private:
+  friend class Migration;
   friend class Mover;
   explicit Ticket(std::shared_ptr<detail::Job> job) noexcept : job_(std::move(job)) {}
 

@@ -77,6 +77,8 @@ def _restrictions(files: memferry.Place) -> list[str]:
     found = []
     if reason := _core.why_no_placement():
         found.append(f"{reason}; only the local node can be asked for")
+    if reason := _core.why_no_migration():
+        found.append(f"migrate cannot move pages: {reason}")
     try:
         with tempfile.NamedTemporaryFile(dir=scratch_folder()) as sample:
             if not _core.File.open(sample.name).has_direct_io:

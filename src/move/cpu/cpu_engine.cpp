@@ -1,5 +1,3 @@
-#include <sched.h>
-
 #include <algorithm>
 #include <cstring>
 #include <deque>
@@ -14,6 +12,7 @@
 #include "memferry/move/engine.hpp"
 #include "memferry/topology/machine.hpp"
 #include "memory/pages.hpp"
+#include "move/cpu/affinity.hpp"
 #include "move/cpu/kernels.hpp"
 
 namespace memferry {
@@ -21,9 +20,6 @@ namespace {
 
 // Small enough to share out evenly and to stop soon; large enough to hide the lock.
 constexpr std::uint64_t kPieceSize = 2 * MiB;
-
-// A few cores saturate a memory node; more would only take them from the caller.
-constexpr unsigned kMostThreads = 8;
 
 // Typical of recent servers.
 constexpr double kBandwidthOfAThread = 8e9, kWakeUpSeconds = 20e-6;
@@ -65,24 +61,6 @@ bool perform(const Batch& batch, const Transfer& transfer, bool bypass_cache) {
   }
   return true;
 }
-
-// Keeps the calling thread near the node that its present work names.
-class Affinity {
- public:
-  void follow(std::optional<unsigned> node) {
-    if (std::exchange(node_, node) == node) return;
-    const Machine& machine = Machine::current();
-    const auto place = std::ranges::find(machine.places(), node, &Place::node);
-    const bool has_cpus = place != machine.places().end() && !place->cpus.empty();
-    cpu_set_t allowed;
-    CPU_ZERO(&allowed);
-    for (const unsigned cpu : has_cpus ? std::span(place->cpus) : machine.cpus()) CPU_SET(cpu, &allowed);
-    sched_setaffinity(0, sizeof(allowed), &allowed);
-  }
-
- private:
-  std::optional<unsigned> node_;
-};
 
 class CpuEngine final : public Engine {
  public:
@@ -186,7 +164,7 @@ class CpuEngine final : public Engine {
   }
 
   void serve(std::size_t number) {
-    Affinity affinity;
+    std::optional<unsigned> near;
     std::unique_lock lock(mutex_);
     while (true) {
       work_arrived_.wait(lock, [&] { return closing_ || next_work() != queue_.end(); });
@@ -197,7 +175,8 @@ class CpuEngine final : public Engine {
       ++busy_[work->threads];
       lock.unlock();
       const auto& nodes = work->batch.hints.nodes;
-      affinity.follow(nodes.empty() ? std::nullopt : std::optional(nodes[number % nodes.size()]));
+      const auto node = nodes.empty() ? std::nullopt : std::optional(nodes[number % nodes.size()]);
+      if (std::exchange(near, node) != node) run_near(node);
       const auto stopped_at = std::ranges::find_if_not(
           mine, [&](const Transfer& transfer) { return perform(work->batch, transfer, work->bypass_cache); });
       lock.lock();

@@ -16,8 +16,7 @@ constexpr std::uint64_t kSplitFrom = 2 * MiB;
 constexpr std::uint64_t kSameNode = 10, kSameCpus = 13, kOtherSocket = 20, kUnknown = 255;
 
 Node node_of(const Region& region, const Machine& machine) {
-  if (region.place->node) return region.place->node;
-  if (const Node found = place_of({region.address(), region.size}).node) return found;
+  if (const Node found = place_of(region).node) return found;
   return machine.find("local").node;
 }
 

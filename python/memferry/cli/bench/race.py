@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import gc
 import math
 import mmap
@@ -26,6 +27,13 @@ class Settings:
     rounds: int
 
 
+@functools.cache
+def _origin() -> str:
+    """Return "guest" in the emulated machine of scripts/guest.sh, whose times mean nothing."""
+    product = Path("/sys/class/dmi/id/product_name")
+    return "guest" if product.exists() and product.read_text().strip() == "memferry-guest" else "hardware"
+
+
 @dataclasses.dataclass
 class Row:
     bench: str
@@ -34,7 +42,7 @@ class Row:
     value: float  # The median.
     unit: str  # A case is judged by its first unit.
     spread: float  # From the least sample to the greatest, as a share of the median.
-    origin: str = "hardware"
+    origin: str = dataclasses.field(default_factory=_origin)
 
     @classmethod
     def of(cls, bench: str, case: str, who: str, unit: str, samples: Sequence[float]) -> "Row":

@@ -1,0 +1,17 @@
+"""Migration beside move_pages; on one node, only the copy and remap that it is made of."""
+
+import memferry
+from memferry import _core
+from memferry.cli.bench import places
+from memferry.cli.bench.program import run_program
+from memferry.cli.bench.race import Case, Settings
+
+
+def cases(settings: Settings) -> list[Case]:
+    slow, fast = places.slowest_and_fastest(settings)
+    if slow.kind == "file" or _core.why_no_migration():
+        slow = fast = _core.find_place("local")
+    size = min(max(int(settings.scale * 512), 8) << 20, slow.capacity // 4, fast.capacity // 4)
+    threads = min(memferry.machine().threads, 8)
+    route = {"from": slow, "to": fast}
+    return [lambda: run_program("migrate", rounds=settings.rounds, size=size, threads=threads, **route)]
