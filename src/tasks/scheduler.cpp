@@ -185,4 +185,12 @@ void Scheduler::set_active_workers(unsigned count) {
 
 unsigned Scheduler::active_workers() const noexcept { return state_->active.load(std::memory_order_relaxed); }
 
+unsigned Scheduler::busy_workers() const noexcept {
+  const tasks::Crew* crew = state_->started.load(std::memory_order_acquire);
+  if (crew == nullptr || crew->forks != fork_count()) return 0;
+  const int idle =
+      crew->sleepers.load(std::memory_order_relaxed) + crew->searchers.load(std::memory_order_relaxed);
+  return std::max(static_cast<int>(active_workers()) - idle, 0);
+}
+
 }  // namespace memferry

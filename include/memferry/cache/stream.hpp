@@ -38,6 +38,8 @@ class Tile {
     return items_.subspan(halo_before_, rows_.count());
   }
 
+  [[nodiscard]] bool is_writable() const noexcept { return writable_; }
+
   /// The interior, to change until the loop advances. Throws without `write_back`.
   [[nodiscard]] std::span<T> writable() const {
     return writable_with_halo().subspan(halo_before_, rows_.count());

@@ -161,6 +161,9 @@ class Scheduler {
   void set_active_workers(unsigned count);
   [[nodiscard]] unsigned active_workers() const noexcept;
 
+  /// How many workers are running a task at this moment.
+  [[nodiscard]] unsigned busy_workers() const noexcept;
+
  private:
   /// Takes `task` over, even if it throws.
   void submit(detail::Task* task, const TaskOptions& options);
