@@ -6,12 +6,15 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 SOURCES := $(shell find include src bindings bench python cmake -name __pycache__ -prune -o -print) \
            CMakeLists.txt pyproject.toml
 
-.PHONY: setup run test sanitize lint format clean
+.PHONY: setup run tools test sanitized-builds sanitize lint format clean
 
 setup: .venv/installed
 
 run: setup
 	$(BIN)/memferry demo
+
+tools: .venv/test-tools
+	scripts/packages.sh lint
 
 test: .venv/test-tools
 	cmake --preset release
@@ -19,10 +22,13 @@ test: .venv/test-tools
 	ctest --preset release -j 2
 	$(BIN)/python -m pytest
 
-sanitize: .venv/test-tools
+sanitized-builds: .venv/test-tools
+	for preset in asan tsan; do cmake --preset $$preset && cmake --build --preset $$preset -j $$(nproc) || exit; done
+
+sanitize: sanitized-builds
 	scripts/sanitize.sh
 
-lint: .venv/test-tools
+lint: tools
 	scripts/lint.sh
 
 format: .venv/test-tools

@@ -2,7 +2,6 @@
 # Runs every linter on every tracked file.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-scripts/packages.sh lint
 
 .venv/bin/ruff format --check
 .venv/bin/ruff check

@@ -4,8 +4,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 for preset in asan tsan; do
-  cmake --preset $preset
-  cmake --build --preset $preset
   ctest --preset $preset -j 2
 done
 

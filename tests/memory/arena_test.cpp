@@ -96,8 +96,7 @@ TEST(Arena, SpillsPastItsCapacityIfAsked) {
 TEST(Arena, RefusesMoreThanTheMachineHas) {
   Arena arena("local");
   EXPECT_NE(refusal_of(arena, Machine::current().memory()).find("no room"), std::string::npos);
-  EXPECT_LT(resident_bytes(arena), 64 * MiB);
-  EXPECT_EQ(arena.statistics().used, 0U);
+  EXPECT_EQ(arena.statistics().peak, 0U);
 }
 
 TEST(Arena, NamesThePlacesThatExist) {

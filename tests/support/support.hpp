@@ -52,13 +52,20 @@ class TempDir {
   std::filesystem::path path_;
 };
 
-inline Bytes random_bytes(std::size_t size, std::uint64_t seed) {
-  std::mt19937_64 random(seed);
-  Bytes bytes(size + 8);
-  for (std::size_t at = 0; at < size; at += 8) {
-    const std::uint64_t word = random();
-    std::memcpy(&bytes[at], &word, 8);
+/// SplitMix64, with no calls and no checks, since sanitized builds would spend most of their time here.
+__attribute__((no_sanitize("address", "thread", "undefined"))) inline void fill_randomly(
+    std::uint64_t* words, std::size_t count, std::uint64_t state) {
+  for (std::size_t i = 0; i < count; ++i) {
+    std::uint64_t word = state += 0x9e3779b97f4a7c15;
+    word = (word ^ (word >> 30)) * 0xbf58476d1ce4e5b9;
+    word = (word ^ (word >> 27)) * 0x94d049bb133111eb;
+    words[i] = word ^ (word >> 31);
   }
+}
+
+inline Bytes random_bytes(std::size_t size, std::uint64_t seed) {
+  Bytes bytes(size + 8);
+  fill_randomly(reinterpret_cast<std::uint64_t*>(bytes.data()), size / 8 + 1, seed);
   bytes.resize(size);
   return bytes;
 }
