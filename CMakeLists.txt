@@ -45,7 +45,7 @@ unite_by_folder(memferry ${sources})
 set_source_files_properties(src/move/cpu/non_temporal.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_library(memferry::memferry ALIAS memferry)
 target_compile_features(memferry PUBLIC cxx_std_20)
-target_compile_options(memferry PRIVATE -fno-semantic-interposition)
+target_compile_options(memferry PRIVATE -fno-semantic-interposition -ftls-model=initial-exec)
 target_include_directories(memferry
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
   PRIVATE src)

@@ -20,7 +20,7 @@ constexpr auto kSpinTime = std::chrono::microseconds(4);
 std::atomic<Parker*> process_parker{nullptr};
 
 // Its users are never inlined: a task that goes on in another thread must not keep its address.
-[[gnu::tls_model("initial-exec")]] thread_local Parker* own_parker = nullptr;
+thread_local Parker* own_parker = nullptr;
 
 // How many threads sleep on the words with each hash. A count that a fork leaves too high costs only speed.
 constexpr unsigned kSleeperBits = 10;

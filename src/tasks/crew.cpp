@@ -94,9 +94,9 @@ Domain& Crew::domain_of(const Place& place) const noexcept {
 
 void Crew::start_threads() {
   threads_.reserve(workers_.size());
-  (void)task_parker();  // Allocates here, where a failure can be reported.
+  Parker& parker = task_parker();
   for (const auto& one : workers_) {
-    threads_.push_back(start_thread("mf-worker", [worker = one.get()] { worker->work(); }));
+    threads_.push_back(start_thread("mf-worker", [&parker, worker = one.get()] { worker->work(parker); }));
     if (&seating.machine != &Machine::current()) continue;
     // With one group, this only undoes a narrower mask of the starting thread.
     const Seating::Group& group = seating.groups[seating.group_of[one->index]];

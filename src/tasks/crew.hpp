@@ -73,7 +73,7 @@ class alignas(kApart) Worker {
   Worker(Crew& owner, unsigned number, Domain& of_group);
 
   /// The thread's whole life.
-  void work();
+  void work(Parker& parker);
 
   /// Sets the running fiber aside until its resume().
   void suspend() noexcept;
@@ -145,7 +145,7 @@ class alignas(kApart) Worker {
 
   static void run_tasks() noexcept;
   Fiber& carrier_for(Task* task) noexcept;
-  void switch_to(Fiber& fiber, Fate fate) noexcept;
+  Worker& switch_to(Fiber& fiber, Fate fate) noexcept;
   void settle() noexcept;
   void refuse(Task& task) noexcept;
 
@@ -181,6 +181,10 @@ class alignas(kApart) Worker {
 
 /// The worker whose thread calls, or null.
 [[nodiscard]] Worker* this_worker() noexcept;
+
+/// The same without a call. A compiler keeps a thread_local's address across a switch of stacks, so read it
+/// only at the start of a function that is never inlined.
+inline constinit thread_local Worker* worker_at_entry = nullptr;
 
 /// Any thread may call any member.
 class Crew {
@@ -266,13 +270,8 @@ class Crew {
 
 inline bool Worker::active() const noexcept { return index < crew.active.load(std::memory_order_relaxed); }
 
-/// Adds to a counter that only one thread writes.
-template <class T>
-void bump(std::atomic<T>& counter) noexcept {
-  counter.store(counter.load(std::memory_order_relaxed) + 1, std::memory_order_release);
-}
-
-/// Parks tasks, for every Crew of the process.
+/// Parks tasks, for every Crew of the process. The first call in a process starts the timer's thread.
+/// Requires: no two threads call it at once.
 [[nodiscard]] Parker& task_parker();
 
 }  // namespace tasks

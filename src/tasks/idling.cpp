@@ -43,7 +43,7 @@ void Crew::announce_next(const Domain& domain) noexcept {
   if (&domain != everyone_ || (sleepers > 0 && watchers == 0)) announce(domain);
 }
 
-void Crew::wake_one_of(const Domain& domain) noexcept {
+[[gnu::noinline]] void Crew::wake_one_of(const Domain& domain) noexcept {
   if (Worker& first = worker(domain.workers.front()); !first.active()) {
     first.wake_up();
     return;

@@ -2,6 +2,7 @@
 // with the other slices. So a loop costs a task for each worker and not for each piece, and the caller
 // never waits for a helper that has not begun.
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <string>
 
@@ -19,9 +20,8 @@ class Loop {
                   const LoopOptions& options) {
     const Unguarded unguarded;
     const auto active = std::ranges::lower_bound(domain.workers, crew.active.load()) - domain.workers.begin();
-    const std::size_t units = (end - begin - 1) / std::max<std::size_t>(options.grain, 1) + 1;
-    const std::size_t slices = std::clamp<std::size_t>(active, 1, units);
-    const auto loop = std::make_shared<Loop>(crew, begin, end, units, slices, body, options.grain);
+    const auto loop =
+        std::make_shared<Loop>(crew, begin, end, std::max<std::size_t>(active, 1), body, options.grain);
     for (Slice& slice : loop->slices_) {
       slice.domain = &domain;
       slice.priority = options.priority;
@@ -33,17 +33,18 @@ class Loop {
     if (loop->error_) std::rethrow_exception(std::exchange(loop->error_, nullptr));
   }
 
-  Loop(Crew& crew, std::size_t begin, std::size_t end, std::size_t units, std::size_t slices,
-       detail::LoopBody body, std::size_t grain)
+  Loop(Crew& crew, std::size_t begin, std::size_t end, std::size_t workers, detail::LoopBody body,
+       std::size_t grain)
       : crew_(crew),
         body_(body),
         begin_(begin),
         size_(end - begin),
-        unit_(std::max<std::size_t>(grain, 1)),
-        largest_piece_(grain != 0 ? 1 : units / slices / kFewestPieces + 1),
-        smallest_piece_(grain != 0 ? 1 : units / slices / kMostPieces + 1),
-        slices_(slices),
-        units_left_(units) {
+        // A power of two, so that pieces keep the alignment of the whole.
+        unit_(grain != 0 ? grain : std::bit_ceil(size_ / workers / kUnitsInSlice)),
+        units_left_((size_ - 1) / unit_ + 1),
+        slices_(std::min<std::size_t>(workers, units_left_)),
+        largest_piece_(grain != 0 ? 1 : units_left_ / slices_.size() / kFewestPieces + 1) {
+    const std::size_t units = units_left_, slices = slices_.size();
     for (std::size_t at = 0, next = 0; at < slices; ++at) {
       slices_[at].next.store(next, std::memory_order_relaxed);
       slices_[at].end = next += units / slices + (at < units % slices ? 1 : 0);
@@ -51,8 +52,8 @@ class Loop {
   }
 
  private:
-  // With no grain, the pieces of a slice shrink from the first share to the second.
-  static constexpr std::size_t kFewestPieces = 16, kMostPieces = 256;
+  // With no grain, the pieces of a slice shrink from a sixteenth of it to a unit.
+  static constexpr std::size_t kFewestPieces = 16, kUnitsInSlice = 128;
 
   // A range of units, and the task of the helper that starts with it.
   struct alignas(kApart) Slice final : Task {
@@ -89,8 +90,7 @@ class Loop {
       for (std::size_t from = slice.next.load(std::memory_order_relaxed); from < slice.end;) {
         const std::size_t left = slice.end - from;
         const bool failed = failed_.load(std::memory_order_relaxed);
-        const std::size_t size =
-            failed ? left : std::min(left, std::clamp(left / 4, smallest_piece_, largest_piece_));
+        const std::size_t size = failed ? left : std::clamp<std::size_t>(left / 4, 1, largest_piece_);
         if (!slice.next.compare_exchange_weak(from, from + size, std::memory_order_relaxed)) continue;
         if (!failed) run_piece(from * unit_, size * unit_);
         taken += size;
@@ -110,11 +110,12 @@ class Loop {
 
   Crew& crew_;
   const detail::LoopBody body_;
-  const std::size_t begin_, size_, unit_, largest_piece_, smallest_piece_;
+  const std::size_t begin_, size_, unit_;
+  std::atomic<std::size_t> units_left_;
   std::vector<Slice> slices_;
+  const std::size_t largest_piece_;
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
-  std::atomic<std::size_t> units_left_;
   Event ended_;
 };
 

@@ -76,13 +76,18 @@ class alignas(64) Bucket {
 
 class ParkingLot {
  public:
+  // The timer starts now, since a wait in a destructor could not report a failure.
+  ParkingLot() {
+    start_thread("mf-timer", [this] { tick(); }).detach();
+  }
+
+  const std::uint32_t forks = fork_count();
+
   Bucket& bucket_of(const ParkWord& word) noexcept { return buckets_[hash_address(&word, kBucketBits)]; }
 
   void park_until(Worker& worker, Waiter& waiter, std::uint32_t expected, Deadline deadline) {
     const Unguarded unguarded;
     std::unique_lock lock(mutex_);
-    if (!ticking_) start_thread("mf-timer", [this] { tick(); }).detach();
-    ticking_ = true;
     const Alarms::key_type key(deadline, &waiter);
     alarms_.insert(key);
     if (bucket_of(*waiter.word).enter(waiter, expected)) {
@@ -120,7 +125,6 @@ class ParkingLot {
   std::condition_variable sooner_;
   Alarms alarms_;  // A waiter takes the mutex before it goes, so these are alive.
   Deadline next_tick_ = kNever;
-  bool ticking_ = false;
 };
 
 class TaskParker final : public Parker {
@@ -132,42 +136,35 @@ class TaskParker final : public Parker {
       set_thread_parker(nullptr);
       return;
     }
+    ParkingLot& lot = *lot_;
     Waiter waiter{&word, &worker->running()};
     if (deadline != kNever) {
-      if (Clock::now() < deadline) lot().park_until(*worker, waiter, expected, deadline);
-    } else if (lot().bucket_of(word).enter(waiter, expected)) {
+      if (Clock::now() < deadline) lot.park_until(*worker, waiter, expected, deadline);
+    } else if (lot.bucket_of(word).enter(waiter, expected)) {
       worker->suspend();
     }
   }
 
   void wake(const ParkWord& word, int count) noexcept override {
-    // A forked child has no lot until it has a crew.
-    if (lot_made_at_.load(std::memory_order_relaxed) == fork_count()) lot().bucket_of(word).wake(word, count);
+    // A forked child has no lot of its own until it has a crew.
+    if (ParkingLot& lot = *lot_; lot.forks == fork_count()) lot.bucket_of(word).wake(word, count);
   }
 
-  void prepare() {
-    (void)lot();
-    lot_made_at_ = fork_count();
-  }
+  void open_lot() { lot_ = &lots_.get(); }
 
  private:
-  ParkingLot& lot() { return lot_.get(); }
-
-  PerProcess<ParkingLot> lot_;
-  std::atomic<std::uint32_t> lot_made_at_{0};
+  PerProcess<ParkingLot> lots_;
+  std::atomic<ParkingLot*> lot_{nullptr};
 };
 
 }  // namespace
 
 Parker& task_parker() {
-  // Constant, so that a fork cannot catch it half made; in a union, so that it is never destroyed.
-  static constinit union Lasting {
-    constexpr Lasting() : parker() {}
-    ~Lasting() {}
-    TaskParker parker;
-  } lasting;
-  lasting.parker.prepare();
-  return lasting.parker;
+  // Never destroyed, and not a guarded static, which a fork could leave locked.
+  static TaskParker* parker = nullptr;
+  if (parker == nullptr) parker = new TaskParker;
+  parker->open_lot();
+  return *parker;
 }
 
 }  // namespace memferry::tasks

@@ -61,7 +61,7 @@ void Crew::requeue(Fiber& fiber) noexcept {
   }
 }
 
-void Crew::share(Task& task) noexcept {
+[[gnu::noinline]] void Crew::share(Task& task) noexcept {
   Domain& domain = *task.domain;
   if (task.priority == Priority::high) ++urgent;
   domain.queue(task.priority).push(task);
@@ -74,7 +74,7 @@ Worker::Shelf* Worker::shelf_for(const Task& task) noexcept {
   return task.domain == &group ? &shelves_[1] : nullptr;
 }
 
-bool Worker::keep(Task& task) {
+[[gnu::flatten]] bool Worker::keep(Task& task) {
   Shelf* shelf = shelf_for(task);
   if (shelf == nullptr) return false;
   const Domain& domain = *task.domain;
@@ -128,7 +128,7 @@ Task* Worker::pick(bool may_steal) noexcept {
   return task != nullptr ? task : pick_shared(Priority::low);
 }
 
-Task* Worker::pick_own() noexcept {
+[[gnu::flatten]] Task* Worker::pick_own() noexcept {
   // Bound tasks go first, since fewer workers can take them.
   for (auto shelf = used_shelves_.rbegin(); shelf != used_shelves_.rend(); ++shelf) {
     if (Task* fiber = take_next(shelf->next)) {
@@ -194,7 +194,9 @@ Task* Worker::pick_inactive() noexcept {
 Task* Worker::steal() noexcept {
   for (const Victim& victim : victims) {
     for (Shelf& shelf : std::span(victim.worker->shelves_).first(victim.shelves)) {
-      if (Task* task = shelf.spawned.steal()) return task;
+      if (!shelf.spawned.empty() && !shelf.spawned.churns()) {
+        if (Task* task = shelf.spawned.steal()) return task;
+      }
       if (shelf.line.empty() || victim.worker->state_.load(std::memory_order_relaxed) != kWorking) continue;
       if (Task* task = shelf.line.pop()) return task;
     }

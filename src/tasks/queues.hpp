@@ -18,6 +18,12 @@ using detail::Task;
 /// Two cache lines, since CPUs fetch them in pairs.
 inline constexpr std::size_t kApart = 128;
 
+/// Adds to a counter that only one thread writes.
+template <class T>
+void bump(std::atomic<T>& counter) noexcept {
+  counter.store(counter.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+}
+
 /// A list through the `before` and `after` of its items, which are null outside it.
 template <class Item>
 class List {
@@ -95,28 +101,41 @@ class Deque {
   void push(Task& task) {
     const std::int64_t bottom = bottom_.load(std::memory_order_relaxed);
     if (bottom >= full_at_) make_room(bottom);
-    own_ring()[bottom].store(&task, std::memory_order_relaxed);
+    slot(bottom).store(&task, std::memory_order_relaxed);
+    bump(pushes_);
     bottom_.store(bottom + 1, std::memory_order_release);
   }
 
   Task* pop() noexcept {
-    if (empty()) return nullptr;
     const std::int64_t last = bottom_.load(std::memory_order_relaxed) - 1;
-    bottom_.store(last, std::memory_order_release);
-    full_fence();
     std::int64_t top = top_.load(std::memory_order_relaxed);
-    Task* task = own_ring()[last].load(std::memory_order_relaxed);
-    if (top < last) return task;
-    // A thief may be after the same one.
-    if (top > last || !top_.compare_exchange_strong(top, top + 1)) task = nullptr;
-    bottom_.store(last + 1, std::memory_order_release);
-    return task;
+    Task* task = slot(last).load(std::memory_order_relaxed);
+    if (top < last) {
+      bottom_.store(last, std::memory_order_release);
+      full_fence();
+      top = top_.load(std::memory_order_relaxed);
+      if (top < last) return task;
+      bottom_.store(last + 1, std::memory_order_release);
+    }
+    // A thief may be after the only one, so it is taken as a thief would.
+    return top == last && top_.compare_exchange_strong(top, top + 1) ? task : nullptr;
   }
 
   /// Pops `task` if it is the newest.
   bool take_back(const Task& task) noexcept {
     const std::int64_t last = bottom_.load(std::memory_order_relaxed) - 1;
-    return own_ring()[last].load(std::memory_order_relaxed) == &task && pop() != nullptr;
+    return slot(last).load(std::memory_order_relaxed) == &task && pop() != nullptr;
+  }
+
+  /// Whether the only task is taken back within a moment. One that its spawner joins
+  /// at once costs far more to steal than to run.
+  [[nodiscard]] bool churns() const noexcept {
+    constexpr int kMoment = 8;
+    if (bottom_.load(std::memory_order_relaxed) - top_.load(std::memory_order_relaxed) != 1) return false;
+    const std::uint32_t pushes = pushes_.load(std::memory_order_relaxed);
+    for (int turn = 0; turn < kMoment; ++turn) relax();
+    const std::int64_t size = bottom_.load(std::memory_order_relaxed) - top_.load(std::memory_order_relaxed);
+    return size < 1 || (size == 1 && pushes_.load(std::memory_order_relaxed) != pushes);
   }
 
   Task* steal() noexcept {
@@ -139,29 +158,34 @@ class Deque {
     std::unique_ptr<Ring> smaller;  // A thief may still be reading it.
   };
 
-  Ring& own_ring() noexcept { return *largest_; }
+  std::atomic<Task*>& slot(std::int64_t at) noexcept { return slots_[at & mask_]; }
 
   [[gnu::noinline]] void make_room(std::int64_t bottom) {
     const std::int64_t top = top_.load(std::memory_order_acquire);
-    if (bottom - top > own_ring().size / 2) grow(top, bottom);
-    full_at_ = top + own_ring().size;
+    if (bottom - top > largest_->size / 2) grow(top, bottom);
+    full_at_ = top + largest_->size;
   }
 
   void grow(std::int64_t top, std::int64_t bottom) {
     const Unguarded unguarded;
     const std::int64_t size = largest_ ? 2 * largest_->size : 256;
     auto ring = std::make_unique<Ring>(Ring{size, std::vector<std::atomic<Task*>>(size)});
-    for (; top < bottom; ++top) (*ring)[top].store(own_ring()[top].load(), std::memory_order_relaxed);
+    for (; top < bottom; ++top) (*ring)[top].store(slot(top).load(), std::memory_order_relaxed);
     ring->smaller = std::move(largest_);
     largest_ = std::move(ring);
+    slots_ = largest_->slots.data();
+    mask_ = size - 1;
     ring_.store(largest_.get(), std::memory_order_release);
   }
 
   alignas(kApart) std::atomic<std::int64_t> top_{0};
   std::atomic<Ring*> ring_{nullptr};
   alignas(kApart) std::atomic<std::int64_t> bottom_{0};
+  std::atomic<std::uint32_t> pushes_{0};
   std::int64_t full_at_ = 0;
   std::unique_ptr<Ring> largest_;
+  std::atomic<Task*>* slots_ = nullptr;  // Its slots and size, a load nearer.
+  std::int64_t mask_ = 0;
 };
 
 }  // namespace memferry::tasks

@@ -97,7 +97,7 @@ Scheduler::~Scheduler() {
   }
 }
 
-Scheduler& Scheduler::shared() {
+[[gnu::noinline]] Scheduler& Scheduler::shared() {
   // Not a guarded static, which a fork could leave locked.
   static std::atomic<Scheduler*> shared{nullptr};
   Scheduler* scheduler = shared.load(std::memory_order_acquire);
@@ -107,27 +107,31 @@ Scheduler& Scheduler::shared() {
   return shared.compare_exchange_strong(scheduler, fresh.get()) ? *fresh.release() : *scheduler;
 }
 
-Scheduler& Scheduler::current() {
-  if (const tasks::Worker* worker = tasks::this_worker()) return worker->crew.scheduler;
+[[gnu::noinline]] Scheduler& Scheduler::current() {
+  if (const tasks::Worker* worker = tasks::worker_at_entry) return worker->crew.scheduler;
   return host_of_thread != nullptr ? *host_of_thread : shared();
 }
 
-void Scheduler::submit(detail::Task* task, const TaskOptions& options) try {
-  tasks::Worker* caller = tasks::this_worker();
-  if (caller != nullptr && &caller->crew.scheduler != this) caller = nullptr;
-  tasks::Crew& crew = caller != nullptr ? caller->crew : state_->crew();
-  task->priority = options.priority;
-  task->domain = &crew.everyone();
-  if (!options.place.empty()) {
-    if (options.near != nullptr)
-      throw Error::invalid("give a task a place or a pointer to be near, not both");
-    task->domain = &state_->domain_at(options.place);
-  } else if (options.near != nullptr) {
-    task->domain = &state_->domain_near(options.near);
-    caller = crew.caller();  // `locate` may have waited.
+[[gnu::noinline]] void Scheduler::State::submit(detail::Task& task, const TaskOptions& wishes) {
+  if (!wishes.place.empty() && wishes.near != nullptr) {
+    throw Error::invalid("give a task a place or a pointer to be near, not both");
   }
-  if (options.worker) check_worker(*options.worker, workers());
-  crew.submit(*task, caller, options.worker ? &crew.worker(*options.worker) : nullptr);
+  if (wishes.worker) check_worker(*wishes.worker, owner.workers());
+  tasks::Crew& own = crew();
+  task.domain = &own.everyone();
+  if (!wishes.place.empty()) task.domain = &domain_at(wishes.place);
+  if (wishes.near != nullptr) task.domain = &domain_near(wishes.near);
+  own.submit(task, own.caller(), wishes.worker ? &own.worker(*wishes.worker) : nullptr);
+}
+
+[[gnu::noinline, gnu::flatten]] void Scheduler::submit(detail::Task* task, const TaskOptions& options) try {
+  tasks::Worker* caller = tasks::worker_at_entry;
+  task->priority = options.priority;
+  const bool anywhere = options.place.empty() && options.near == nullptr && !options.worker;
+  if (!anywhere || caller == nullptr || &caller->crew.scheduler != this)
+    return state_->submit(*task, options);
+  task->domain = &caller->crew.everyone();
+  caller->crew.submit(*task, caller);
 } catch (...) {
   delete task;
   throw;

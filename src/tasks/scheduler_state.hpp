@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <string_view>
+#include <vector>
 
 #include "memferry/tasks/scheduler.hpp"
 #include "tasks/crew.hpp"
@@ -17,6 +18,8 @@ struct Scheduler::State {
   /// The workers for a place's name, and for the node of a byte.
   tasks::Domain& domain_at(std::string_view place);
   tasks::Domain& domain_near(const void* address);
+
+  void submit(detail::Task& task, const TaskOptions& wishes);
 
   Scheduler& owner;
   const SchedulerOptions options;

@@ -12,7 +12,7 @@ namespace {
 
 using Block = TaskMemory::Block;
 
-constexpr std::size_t kBlocksInBatch = 64, kBatchesKept = 256;
+constexpr std::size_t kBatchesKept = 256;
 
 // A pool would hide a use after free from the sanitizer.
 #if defined(__SANITIZE_ADDRESS__)
@@ -58,6 +58,21 @@ SharedMemory& shared_memory() {
   return shared.get();
 }
 
+[[gnu::noinline]] void* take_slowly(std::size_t size) {
+  const Unguarded unguarded;
+  if (size > kLargestPooled) return ::operator new(size);
+  SharedMemory& shared = shared_memory();
+  const std::lock_guard lock(shared.lock);
+  return shared.of_plain_threads.take(size);
+}
+
+[[gnu::noinline]] void give_slowly(void* memory, std::size_t size) noexcept {
+  if (size > kLargestPooled) return ::operator delete(memory);
+  SharedMemory& shared = shared_memory();
+  const std::lock_guard lock(shared.lock);
+  shared.of_plain_threads.give(memory, size);
+}
+
 }  // namespace
 
 TaskMemory::~TaskMemory() {
@@ -67,51 +82,35 @@ TaskMemory::~TaskMemory() {
   }
 }
 
-void* TaskMemory::take(std::size_t size) {
-  const std::size_t kind = (size - 1) / kUnit;
-  Shelf& shelf = shelves_[kind];
-  if (shelf.loose == nullptr) [[unlikely]] {
-    const Unguarded unguarded;
-    shelf.loose = std::exchange(shelf.batch, nullptr);
-    if (shelf.loose == nullptr) shelf.loose = shared_memory().depots[kind].take();
-    if (shelf.loose == nullptr) return ::operator new((kind + 1) * kUnit);
-    shelf.count = kBlocksInBatch;
-  }
-  --shelf.count;
+void* TaskMemory::restock_and_take(std::size_t size) {
+  const Unguarded unguarded;
+  Shelf& shelf = shelves_[kind_of(size)];
+  shelf.loose = std::exchange(shelf.batch, nullptr);
+  if (shelf.loose == nullptr) shelf.loose = shared_memory().depots[kind_of(size)].take();
+  if (shelf.loose == nullptr) return ::operator new(round_up(size, kUnit));
+  shelf.count = kBlocksInBatch - 1;
   return std::exchange(shelf.loose, shelf.loose->next);
 }
 
-void TaskMemory::give(void* memory, std::size_t size) noexcept {
-  const std::size_t kind = (size - 1) / kUnit;
-  Shelf& shelf = shelves_[kind];
-  if (shelf.count == kBlocksInBatch) [[unlikely]] {
-    if (shelf.batch != nullptr) shared_memory().depots[kind].give(shelf.batch);
-    shelf.batch = std::exchange(shelf.loose, nullptr);
-    shelf.count = 0;
-  }
-  shelf.loose = new (memory) Block{shelf.loose};
-  ++shelf.count;
+void TaskMemory::close_batch(std::size_t size) noexcept {
+  Shelf& shelf = shelves_[kind_of(size)];
+  if (shelf.batch != nullptr) shared_memory().depots[kind_of(size)].give(shelf.batch);
+  shelf.batch = std::exchange(shelf.loose->next, nullptr);
+  shelf.count = 1;
 }
 
 }  // namespace tasks
 
-void* detail::Task::operator new(std::size_t size) {
-  if (size > tasks::kLargestPooled) {
-    const tasks::Unguarded unguarded;
-    return ::operator new(size);
-  }
-  if (tasks::Worker* worker = tasks::this_worker()) return worker->memory.take(size);
-  auto& shared = tasks::shared_memory();
-  const std::lock_guard lock(shared.lock);
-  return shared.of_plain_threads.take(size);
+[[gnu::noinline]] void* detail::Task::operator new(std::size_t size) {
+  tasks::Worker* worker = tasks::worker_at_entry;
+  return worker != nullptr && size <= tasks::kLargestPooled ? worker->memory.take(size)
+                                                            : tasks::take_slowly(size);
 }
 
-void detail::Task::operator delete(void* memory, std::size_t size) noexcept {
-  if (size > tasks::kLargestPooled) return ::operator delete(memory);
-  if (tasks::Worker* worker = tasks::this_worker()) return worker->memory.give(memory, size);
-  auto& shared = tasks::shared_memory();
-  const std::lock_guard lock(shared.lock);
-  shared.of_plain_threads.give(memory, size);
+[[gnu::noinline]] void detail::Task::operator delete(void* memory, std::size_t size) noexcept {
+  tasks::Worker* worker = tasks::worker_at_entry;
+  worker != nullptr&& size <= tasks::kLargestPooled ? worker->memory.give(memory, size)
+                                                    : tasks::give_slowly(memory, size);
 }
 
 void* detail::Task::operator new(std::size_t size, std::align_val_t alignment) {

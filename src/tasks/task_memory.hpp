@@ -4,6 +4,8 @@
 
 #include <array>
 #include <cstddef>
+#include <new>
+#include <utility>
 
 namespace memferry::tasks {
 
@@ -21,10 +23,25 @@ class TaskMemory {
   ~TaskMemory();
 
   /// Requires, as does give(): 0 < size <= kLargest.
-  [[nodiscard]] void* take(std::size_t size);
-  void give(void* memory, std::size_t size) noexcept;
+  [[nodiscard]] void* take(std::size_t size) {
+    Shelf& shelf = shelves_[kind_of(size)];
+    if (shelf.loose == nullptr) return restock_and_take(size);
+    --shelf.count;
+    return std::exchange(shelf.loose, shelf.loose->next);
+  }
+
+  void give(void* memory, std::size_t size) noexcept {
+    Shelf& shelf = shelves_[kind_of(size)];
+    shelf.loose = new (memory) Block{shelf.loose};
+    if (++shelf.count > kBlocksInBatch) close_batch(size);
+  }
 
  private:
+  static constexpr std::size_t kBlocksInBatch = 64;
+  static std::size_t kind_of(std::size_t size) noexcept { return (size - 1) / kUnit; }
+  [[gnu::noinline]] void* restock_and_take(std::size_t size);
+  [[gnu::noinline]] void close_batch(std::size_t size) noexcept;
+
   struct Shelf {
     Block* loose = nullptr;
     std::size_t count = 0;

@@ -25,14 +25,16 @@ void detail::throw_empty_future() {
   throw Error::invalid("this Future has no task: it is new or moved from, or get() or detach() was called");
 }
 
-bool detail::Joinable::wait(Deadline deadline) {
-  if (done()) return true;
+[[gnu::noinline, gnu::flatten]] bool detail::Joinable::wait(Deadline deadline) {
+  tasks::Worker* worker = tasks::worker_at_entry;
+  return (worker != nullptr && deadline == kNever && worker->run_nested(*this)) || park_until(deadline);
+}
+
+[[gnu::noinline]] bool detail::Joinable::park_until(Deadline deadline) {
   if (forks_ != static_cast<std::uint16_t>(fork_count())) {
     throw Error(ErrorKind::cancelled, "this task was left behind in the parent process; spawn it again here");
   }
-  tasks::Worker* worker = tasks::this_worker();
-  if (worker != nullptr && deadline == kNever && worker->run_nested(*this)) return true;
-  if (worker == nullptr && comes_soon([this] { return done(); })) return true;
+  if (!has_thread_parker() && comes_soon([this] { return done(); })) return true;
   while (deadline == kNever || Clock::now() < deadline) {
     const std::uint32_t state = state_.fetch_or(kAwaited, std::memory_order_acquire) | kAwaited;
     if ((state & kDone) == 0) park(state_, state, deadline);
@@ -41,24 +43,13 @@ bool detail::Joinable::wait(Deadline deadline) {
   return done();
 }
 
-void detail::Joinable::wait_and_delete() noexcept {
-  // A task that a fork left behind may be halfway through changing its captures, so they are left alone.
-  if (!done() && (forks_ != static_cast<std::uint16_t>(fork_count()) || !wait(kNever))) return;
-  delete this;
+// A task that a fork left behind may be halfway through changing its captures, so they are left alone.
+bool detail::Joinable::outwait() noexcept {
+  return forks_ == static_cast<std::uint16_t>(fork_count()) && wait(kNever);
 }
 
 void detail::Joinable::detach() noexcept {
   if ((state_.fetch_add(kDetached, std::memory_order_acq_rel) & kDone) != 0) delete this;
-}
-
-void detail::Joinable::finish() noexcept {
-  const ParkWord& word = state_;
-  const std::uint32_t state = state_.fetch_add(kDone, std::memory_order_acq_rel);
-  if ((state & kDetached) != 0) {
-    delete this;
-  } else if ((state & kAwaited) != 0) {
-    wake(word);
-  }
 }
 
 void Mutex::lock_contended() {
@@ -88,18 +79,18 @@ void ConditionVariable::wait(std::unique_lock<Mutex>& lock, Deadline deadline) {
   park(changes_, seen, deadline);
 }
 
-std::optional<unsigned> this_task::worker() noexcept {
-  const tasks::Worker* worker = tasks::this_worker();
+[[gnu::noinline]] std::optional<unsigned> this_task::worker() noexcept {
+  const tasks::Worker* worker = tasks::worker_at_entry;
   return worker != nullptr ? std::optional(worker->index) : std::nullopt;
 }
 
-bool this_task::others_wait() noexcept {
-  const tasks::Worker* worker = tasks::this_worker();
+[[gnu::noinline]] bool this_task::others_wait() noexcept {
+  const tasks::Worker* worker = tasks::worker_at_entry;
   return worker != nullptr && worker->others_wait();
 }
 
-void this_task::yield() {
-  tasks::Worker* worker = tasks::this_worker();
+[[gnu::noinline]] void this_task::yield() {
+  tasks::Worker* worker = tasks::worker_at_entry;
   if (worker != nullptr && has_thread_parker()) {
     worker->yield();
   } else {

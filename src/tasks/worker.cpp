@@ -13,25 +13,21 @@ namespace {
 
 constexpr std::size_t kSparesPerWorker = 16;
 
-[[gnu::tls_model("initial-exec")]] thread_local Worker* own_worker = nullptr;
-
 // A task that forks is a plain thread in the child.
 [[maybe_unused]] const int kLeaveCrewInChild = pthread_atfork(nullptr, nullptr, [] {
-  if (std::exchange(own_worker, nullptr) != nullptr) set_thread_parker(nullptr);
+  if (std::exchange(worker_at_entry, nullptr) != nullptr) set_thread_parker(nullptr);
 });
 
-// What C and C++ keep in the thread though it belongs to the task. In its scope, the thread is clean for
-// another task; at its end, whichever thread runs the task then gets it all back.
+// What C and C++ keep in the thread though it belongs to the task. This leaves the thread clean for
+// another task, and gives it all to whichever thread goes on with this one.
 class StateSetAside {
  public:
   explicit StateSetAside(Worker& worker) noexcept
       : exceptions_(std::exchange(*worker.exceptions, {})), error_number_(*worker.error_number) {}
 
-  ~StateSetAside() {
-    if (Worker* worker = this_worker()) {
-      *worker->exceptions = exceptions_;
-      *worker->error_number = error_number_;
-    }
+  void put_back(Worker& worker) const noexcept {
+    *worker.exceptions = exceptions_;
+    *worker.error_number = error_number_;
   }
 
  private:
@@ -42,8 +38,7 @@ class StateSetAside {
 
 }  // namespace
 
-// Never inlined, since a compiler keeps a thread_local's address across a switch of stacks.
-[[gnu::noinline]] Worker* this_worker() noexcept { return own_worker; }
+[[gnu::noinline]] Worker* this_worker() noexcept { return worker_at_entry; }
 
 Worker::Worker(Crew& owner, unsigned number, Domain& of_group)
     : crew(owner),
@@ -54,16 +49,15 @@ Worker::Worker(Crew& owner, unsigned number, Domain& of_group)
   spares_.reserve(kSparesPerWorker);
 }
 
-void Worker::work() {
-  own_worker = this;
+[[gnu::noinline]] void Worker::work(Parker& parker) {
+  worker_at_entry = this;
   exceptions = reinterpret_cast<ExceptionGlobals*>(abi::__cxa_get_globals());
   error_number = &errno;
-  // Only tasks park through it: this stack has nothing to switch to.
-  Parker& parker = task_parker();
   while (true) {
     Task* task = first_task_ != nullptr ? std::exchange(first_task_, nullptr) : search();
     if (task == nullptr) break;
     if (Fiber& fiber = carrier_for(task); &fiber != &home_) {
+      // Only tasks park through it: this stack has nothing to switch to.
       set_thread_parker(&parker);
       switch_to(fiber, Fate::none);
       set_thread_parker(nullptr);
@@ -71,7 +65,7 @@ void Worker::work() {
       refuse(*std::exchange(first_task_, nullptr));
     }
   }
-  own_worker = nullptr;
+  worker_at_entry = nullptr;
 }
 
 void Worker::refuse(Task& task) noexcept {
@@ -80,7 +74,7 @@ void Worker::refuse(Task& task) noexcept {
 }
 
 // The life of every fiber. A spare one waits at the end of the outer loop.
-void Worker::run_tasks() noexcept {
+[[gnu::noinline]] void Worker::run_tasks() noexcept {
   this_worker()->settle();
   while (true) {
     Worker* worker = this_worker();
@@ -114,11 +108,13 @@ Fiber& Worker::carrier_for(Task* task) noexcept {
   return fiber ? *fiber.release() : home_;
 }
 
-void Worker::switch_to(Fiber& fiber, Fate fate) noexcept {
+Worker& Worker::switch_to(Fiber& fiber, Fate fate) noexcept {
   fate_ = fate;
   left_ = std::exchange(running_, &fiber);
   left_->context.switch_to(fiber.context);
-  this_worker()->settle();
+  Worker& now_on = *this_worker();
+  now_on.settle();
+  return now_on;
 }
 
 // Until its registers are saved, no other worker may find the fiber that this one left.
@@ -151,7 +147,7 @@ void Fiber::resume() noexcept {
 
 void Worker::suspend() noexcept {
   const StateSetAside state(*this);
-  switch_to(carrier_for(pick()), Fate::suspended);
+  state.put_back(switch_to(carrier_for(pick()), Fate::suspended));
 }
 
 void Worker::yield() noexcept {
@@ -159,7 +155,7 @@ void Worker::yield() noexcept {
   Task* other = pick(picks_ % 16 == 0);
   if (other == nullptr && (active() || running_->domain->workers.front() == index)) return;
   const StateSetAside state(*this);
-  switch_to(carrier_for(other), Fate::queued);
+  state.put_back(switch_to(carrier_for(other), Fate::queued));
 }
 
 bool Worker::run_nested(Task& task) noexcept {
@@ -173,13 +169,14 @@ bool Worker::run_nested(Task& task) noexcept {
   if (task.domain != domain && task.domain->workers.size() < domain->workers.size())
     fiber.domain = task.domain;
   fiber.priority = std::max(priority, task.priority);
-  {
-    const StateSetAside state(*this);
-    task.run(nullptr);
-  }
+  const StateSetAside state(*this);
+  task.run(nullptr);
   fiber.domain = domain;
   fiber.priority = priority;
-  if (Worker* worker = this_worker()) bump(worker->finished);
+  if (Worker* worker = this_worker()) {
+    state.put_back(*worker);
+    bump(worker->finished);
+  }
   return true;
 }
 

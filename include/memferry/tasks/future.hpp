@@ -49,7 +49,8 @@ struct Task {
 template <class Work>
 class Posted final : public Task {
  public:
-  explicit Posted(Work work) : work_(std::move(work)) {}
+  explicit Posted(const Work& work) : work_(work) {}
+  explicit Posted(Work&& work) : work_(std::move(work)) {}
 
   // NOLINTNEXTLINE(bugprone-exception-escape): as with std::thread, that ends the process.
   void run(const std::exception_ptr* refusal) noexcept override {
@@ -67,13 +68,26 @@ class Joinable : public Task {
  public:
   [[nodiscard]] bool done() const noexcept { return (state_.load(std::memory_order_acquire) & kDone) != 0; }
   bool wait(Deadline deadline);
-  void wait_and_delete() noexcept;
+  void wait_and_delete() noexcept {
+    if (done() || outwait()) delete this;
+  }
   void detach() noexcept;
 
  protected:
-  void finish() noexcept;
+  void finish() noexcept {
+    const ParkWord& word = state_;
+    const std::uint32_t state = state_.fetch_add(kDone, std::memory_order_acq_rel);
+    if ((state & kDetached) != 0) {
+      delete this;
+    } else if ((state & kAwaited) != 0) {
+      wake(word);
+    }
+  }
 
  private:
+  bool outwait() noexcept;
+  bool park_until(Deadline deadline);
+
   enum : std::uint32_t { kDone = 1, kAwaited = 2, kDetached = 4 };
   std::uint16_t forks_ = static_cast<std::uint16_t>(fork_count());
   ParkWord state_{0};
@@ -90,7 +104,8 @@ struct Outcome : Joinable {
 template <class T, class Work>
 class Spawned final : public Outcome<T> {
  public:
-  explicit Spawned(Work work) : work_(std::move(work)) {}
+  explicit Spawned(const Work& work) : work_(work) {}
+  explicit Spawned(Work&& work) : work_(std::move(work)) {}
 
   void run(const std::exception_ptr* refusal) noexcept override {
     try {
@@ -142,7 +157,7 @@ class [[nodiscard]] Future {
   [[nodiscard]] bool done() const { return task().done(); }
 
   /// Returns false if `deadline` came first. Does not throw the task's exception.
-  bool wait(Deadline deadline = kNever) const { return task().wait(deadline); }
+  bool wait(Deadline deadline = kNever) const { return done() || task_->wait(deadline); }
 
   /// Waits, and then returns the task's value or throws its exception.
   T get() {

@@ -73,6 +73,9 @@ struct LoopOptions {
 
 namespace detail {
 
+template <class Work>
+concept TaskFunction = std::invocable<std::decay_t<Work>&>;
+
 /// A reference to a function of a half-open range.
 struct LoopBody {
   template <class Body>
@@ -105,17 +108,17 @@ class Scheduler {
   [[nodiscard]] static Scheduler& current();
 
   /// Runs a copy of `work` as a task. A reference that it returns is copied.
-  template <std::invocable Work, class T = std::remove_cvref_t<std::invoke_result_t<Work&>>>
-  Future<T> spawn(Work work, const TaskOptions& options = {}) {
-    auto* task = new detail::Spawned<T, Work>(std::move(work));
+  template <detail::TaskFunction Work, class T = std::remove_cvref_t<std::invoke_result_t<std::decay_t<Work>&>>>
+  Future<T> spawn(Work&& work, const TaskOptions& options = {}) {
+    auto* task = new detail::Spawned<T, std::decay_t<Work>>(std::forward<Work>(work));
     submit(task, options);
     return Future<T>(task);
   }
 
   /// As spawn(), with no Future. An exception that leaves `work` ends the process, as in std::thread.
-  template <std::invocable Work>
-  void post(Work work, const TaskOptions& options = {}) {
-    submit(new detail::Posted<Work>(std::move(work)), options);
+  template <detail::TaskFunction Work>
+  void post(Work&& work, const TaskOptions& options = {}) {
+    submit(new detail::Posted<std::decay_t<Work>>(std::forward<Work>(work)), options);
   }
 
   /// Calls `body(index)` for each index in [begin, end), or `body(from, to)` for pieces that cover them
@@ -177,9 +180,9 @@ class Scheduler {
 };
 
 /// Scheduler::spawn, on Scheduler::current().
-template <std::invocable Work>
-auto spawn(Work work, const TaskOptions& options = {}) {
-  return Scheduler::current().spawn(std::move(work), options);
+template <detail::TaskFunction Work>
+auto spawn(Work&& work, const TaskOptions& options = {}) {
+  return Scheduler::current().spawn(std::forward<Work>(work), options);
 }
 
 /// Scheduler::parallel_for, on Scheduler::current().
