@@ -24,7 +24,9 @@ function(add_peer name library)
 endfunction()
 
 find_package(TBB QUIET)
-add_peer(TBB TBB::tbb cache)
+add_peer(TBB TBB::tbb cache tasks)
+find_package(OpenMP QUIET)
+add_peer(OPENMP OpenMP::OpenMP_CXX tasks)
 
 # Allocators export new, so libstdc++ must come before them.
 target_link_libraries(bench_alloc PRIVATE memferry::malloc stdc++ ${mimalloc_library} numa)

@@ -53,3 +53,9 @@ def test_filter_and_sum(folder, language, rows):
     python = [sys.executable, ROOT / "examples/filter_and_sum.py"]
     program = python if language == "python" else [BUILT / "filter_and_sum"]
     assert int(subprocess.check_output([*program, *paths])) == b[a < 50].sum()
+
+
+@pytest.mark.parametrize("count", [0, 1, 1_000_003])
+@pytest.mark.skipif(not (BUILT / "near_data").exists(), reason="needs `cmake --build --preset release`")
+def test_near_data(count):
+    assert int(subprocess.check_output([BUILT / "near_data", str(count)])) == sum(range(count))

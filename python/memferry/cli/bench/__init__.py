@@ -15,7 +15,19 @@ from memferry.cli.bench.race import Case, Row, Settings
 
 __all__ = ["NAMES", "Settings", "demo", "run"]
 
-NAMES = ("query", "layouts", "stream", "copy", "migrate", "cache", "qdp", "tiers", "stencil", "alloc")
+NAMES = (
+    "query",
+    "layouts",
+    "stream",
+    "copy",
+    "migrate",
+    "cache",
+    "qdp",
+    "tiers",
+    "stencil",
+    "alloc",
+    "tasks",
+)
 
 
 def run(names: Sequence[str], settings: Settings, *, as_json: bool, plot: Path | None) -> None:
