@@ -9,6 +9,7 @@
 #include "memferry/cache/fetch.hpp"
 #include "memferry/cache/stream.hpp"
 #include "memferry/flow/channel.hpp"
+#include "memferry/flow/graph.hpp"
 #include "memferry/memory/arena.hpp"
 #include "memferry/memory/buffer.hpp"
 #include "memferry/memory/mapping.hpp"

@@ -1,0 +1,104 @@
+#include "flow/graph/lane.hpp"
+
+#include "flow/graph/run.hpp"
+
+namespace memferry::flow {
+namespace {
+
+// Replicas run on each other's stack only within a band of depths this wide.
+constexpr std::size_t kDeepestNest = 48;
+
+// A soft window settles where a full lane stalls its producer for a time between these.
+constexpr auto kShortStall = std::chrono::microseconds(250), kLongStall = std::chrono::microseconds(2000);
+
+constexpr std::uint64_t kLargestBatch = 256;
+
+// The messages taken from one lane before the next has its turn.
+constexpr std::size_t kTurn = 16;
+
+std::size_t band_of(const Replica& replica) {
+  return (replica.node.depth + (replica.node.cycle ? replica.index : 0)) / kDeepestNest;
+}
+
+}  // namespace
+
+Lane::Lane(Replica& from, Replica& to, Inlet& into, const Plan& plan, const Plan::Edge& of)
+    : producer(from),
+      consumer(to),
+      inlet(into),
+      edge(of),
+      type(*to.node.inputs[of.input]),
+      nestable(band_of(from) == band_of(to)) {
+  const detail::Definition& definition = *to.node.definition;
+  const auto given = to.node.role == Plan::Role::collector ? std::nullopt : definition.capacity;
+  capacity = given ? definition.grow_to.value_or(*given) : kDefaultCapacity;
+  // Large messages get their room as they need it.
+  initial = given ? *given : std::clamp<std::uint64_t>(64 * KiB / type.size, kLeastWindow, capacity);
+  // Where paths part and meet again, or form a cycle, a short window could stop the graph.
+  soft = !given && !plan.in_cycle(of) && !(to.node.definition->inputs.size() > 1 && from.node.after_fork);
+  set_window(soft ? kLeastWindow : capacity);
+  inlet.lanes.push_back(this);
+  ++inlet.open_lanes;
+}
+
+void Lane::set_window(std::uint64_t messages) noexcept {
+  window = messages;
+  batch.store(std::clamp<std::uint64_t>(window / 2, 1, kLargestBatch), std::memory_order_relaxed);
+}
+
+void Lane::adapt_window(Duration time, bool slept) noexcept {
+  if (!soft) return;
+  // If the consumer ran dry, the time went on waking the producer.
+  if (time < kShortStall || (slept && taken.load(std::memory_order_relaxed) == sent)) {
+    if (window < capacity) set_window(std::min(window * 2, capacity));
+  } else if (time > kLongStall && window > kLeastWindow) {
+    set_window(window / 2);
+  }
+}
+
+bool Lane::close() noexcept {
+  if (closed.exchange(true)) return false;
+  --inlet.open_lanes;
+  return true;
+}
+
+void Lane::report() noexcept {
+  if (taken.load(std::memory_order_relaxed) == consumed) return;
+  taken.store(consumed);
+  if (producer_waits.load()) producer.ring_for_room();
+}
+
+std::unique_ptr<Link> Lane::make_link() const {
+  return producer.run.allocator.make_link({type, capacity, initial, producer.core, consumer.core});
+}
+
+Link* Lane::open() {
+  Link* made = make_link().release();
+  link.store(made, std::memory_order_release);
+  return made;
+}
+
+void Lane::enlarge() {
+  initial = capacity *= 2;
+  std::unique_ptr<Link> larger = make_link();
+  for (Slot slot(type); slot.pop_from(*link.load()); slot.clear()) larger->push(slot.data());
+  delete link.exchange(larger.release());
+  set_window(capacity);
+}
+
+bool Inlet::fetch_from_any() {
+  const bool last_look = open_lanes.load(std::memory_order_acquire) == 0;
+  // A lane whose turn is not over was found empty just now.
+  const std::size_t looks = lanes.size() - (turn != 0 && !last_look ? 1 : 0);
+  for (std::size_t look = 0, at = current; look < looks; ++look) {
+    if (++at == lanes.size()) at = 0;
+    if (!lanes[at]->pop(slot)) continue;
+    current = at;
+    turn = lanes.size() == 1 ? SIZE_MAX : kTurn;
+    return true;
+  }
+  exhausted = last_look;
+  return false;
+}
+
+}  // namespace memferry::flow

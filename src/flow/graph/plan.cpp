@@ -1,0 +1,150 @@
+#include "flow/graph/plan.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+namespace memferry::flow {
+
+Plan::Plan(const Blueprint& blueprint) {
+  blueprint.check();
+  std::vector<std::pair<std::size_t, std::size_t>> ends;
+  ends.reserve(blueprint.kernels.size());
+  for (std::size_t kernel = 0; kernel < blueprint.kernels.size(); ++kernel) {
+    ends.push_back(add_kernel(blueprint, kernel));
+  }
+  for (std::size_t at = 0; at < blueprint.wires.size(); ++at) {
+    const Blueprint::Wire& wire = blueprint.wires[at];
+    const Route route = blueprint.kernels[wire.to]->hash_key ? Route::by_key : Route::any;
+    edges.push_back(
+        {ends[wire.from].second, ends[wire.to].first, wire.output, wire.input, route, wire.copy, at});
+  }
+  index_edges();
+  sort_and_find_cycles();
+  mark_depths_and_forks();
+}
+
+// Returns the nodes that take the kernel's inputs and send its outputs.
+std::pair<std::size_t, std::size_t> Plan::add_kernel(const Blueprint& blueprint, std::size_t kernel) {
+  detail::Definition& it = *blueprint.kernels[kernel];
+  const auto add = [&](Role role, unsigned replicas, const auto& inputs, const auto& outputs) {
+    nodes.push_back({&it, role, blueprint.name(kernel), replicas, inputs, outputs, blueprint.groups[kernel],
+                     role != Role::kernel || it.replicas == 0});
+    return nodes.size() - 1;
+  };
+  const auto replicas = static_cast<unsigned>(std::max<std::int64_t>(it.replicas, 1));
+  const std::size_t self = add(Role::kernel, replicas, it.inputs, it.outputs);
+  std::pair ends(self, self);
+  // Messages that belong together on several inputs must reach the same replica.
+  if (replicas > 1 && (it.ordered || it.inputs.size() > 1)) {
+    ends.first = add(Role::dealer, 1, it.inputs, it.inputs);
+    for (unsigned port = 0; port < it.inputs.size(); ++port) {
+      edges.push_back({ends.first, self, port, port, Route::in_turn});
+    }
+  }
+  if (replicas > 1 && it.ordered) {
+    nodes[self].tagged = true;
+    nodes[self].outputs.push_back(&detail::kMessageType<Tag>);
+    const detail::Definition::Types sent = nodes[self].outputs;
+    ends.second = add(Role::collector, 1, sent, it.outputs);
+    for (unsigned port = 0; port < sent.size(); ++port) edges.push_back({self, ends.second, port, port});
+  }
+  return ends;
+}
+
+void Plan::index_edges() {
+  for (Node& node : nodes) node.edges_in = node.edges_out = {};
+  for (std::size_t at = 0; at < edges.size(); ++at) {
+    nodes[edges[at].from].edges_out.push_back(at);
+    nodes[edges[at].to].edges_in.push_back(at);
+  }
+}
+
+// The reverse of the order in which a depth-first search leaves the nodes. It starts where messages do, so
+// the edge that returns to the first kernel of a cycle is the one that points backwards.
+std::vector<std::size_t> Plan::upstream_first() const {
+  std::vector<std::size_t> roots(nodes.size()), order;
+  std::iota(roots.begin(), roots.end(), 0);
+  std::ranges::stable_sort(roots, {}, [this](std::size_t at) {
+    return nodes[at].inputs.empty() ? 0 : nodes[at].definition->has_start ? 1 : 2;
+  });
+  std::vector<bool> seen(nodes.size());
+  std::vector<std::pair<std::size_t, std::size_t>> path;
+  const auto enter = [&](std::size_t node) {
+    if (!seen[node]) path.emplace_back(node, 0);
+    seen[node] = true;
+  };
+  for (const std::size_t root : roots) {
+    for (enter(root); !path.empty();) {
+      auto& [node, next] = path.back();
+      if (next < nodes[node].edges_out.size()) {
+        enter(edges[nodes[node].edges_out[next++]].to);
+      } else {
+        order.push_back(node);
+        path.pop_back();
+      }
+    }
+  }
+  std::ranges::reverse(order);
+  return order;
+}
+
+// Kosaraju's algorithm: in that order, the unclaimed nodes that reach a node are its strong component.
+void Plan::sort_and_find_cycles() {
+  constexpr std::size_t kUnclaimed = SIZE_MAX;
+  std::vector<std::size_t> order = upstream_first(), component(nodes.size(), kUnclaimed);
+  for (std::size_t rank = 0; rank < order.size(); ++rank) {
+    for (std::vector pending{order[rank]}; !pending.empty();) {
+      const std::size_t node = pending.back();
+      pending.pop_back();
+      if (component[node] != kUnclaimed) continue;
+      component[node] = rank;
+      for (const std::size_t edge : nodes[node].edges_in) pending.push_back(edges[edge].from);
+    }
+  }
+  std::ranges::stable_sort(order, {}, [&](std::size_t node) { return component[node]; });
+
+  std::vector<bool> is_cycle(nodes.size());
+  for (const Edge& edge : edges) {
+    if (component[edge.from] == component[edge.to]) is_cycle[component[edge.to]] = true;
+  }
+  std::vector<std::size_t> position(nodes.size());
+  std::vector<Node> sorted;
+  for (std::size_t first = 0; const std::size_t node : order) {
+    position[node] = sorted.size();
+    if (component[node] != component[order[first]]) first = sorted.size();
+    sorted.push_back(std::move(nodes[node]));
+    if (is_cycle[component[node]]) sorted.back().cycle = first;
+  }
+  nodes = std::move(sorted);
+  for (Edge& edge : edges) {
+    edge.from = position[edge.from];
+    edge.to = position[edge.to];
+  }
+}
+
+void Plan::mark_depths_and_forks() {
+  for (std::size_t at = 0; at < nodes.size(); ++at) {
+    Node& node = nodes[at];
+    node.after_fork = node.cycle || (node.role == Role::kernel && node.definition->outputs.size() > 1) ||
+                      (!node.tagged && node.role != Role::dealer && node.edges_out.size() > 1);
+    // In a cycle, every replica may be on one stack.
+    if (node.cycle && *node.cycle != at) node.depth = nodes[at - 1].depth + nodes[at - 1].replicas;
+    for (const std::size_t edge : node.edges_in) {
+      if (edges[edge].is_feedback()) continue;
+      const Node& producer = nodes[edges[edge].from];
+      node.depth = std::max(node.depth, producer.depth + (producer.cycle ? producer.replicas : 1));
+      node.after_fork = node.after_fork || producer.after_fork;
+    }
+  }
+}
+
+GraphShape Plan::shape() const {
+  GraphShape shape;
+  for (const Node& node : nodes) shape.kernels.push_back({node.name, node.replicas, node.group});
+  for (const Edge& edge : edges) {
+    shape.edges.push_back({edge.from, edge.to, nodes[edge.to].inputs[edge.input]->size});
+  }
+  return shape;
+}
+
+}  // namespace memferry::flow
