@@ -78,6 +78,12 @@ void bind_migrate(nb::module_& module) {
         return migrate(ranges, place, {exclusive, threads});
       },
       "arrays"_a, "place"_a, "exclusive"_a, "threads"_a);
+  module.def(
+      "migrate_arena",
+      [](nb::handle arena, std::string_view place, unsigned threads) {
+        return migrate(nb::cast<Arena&>(arena), place, {.threads = threads}, hold(arena));
+      },
+      "arena"_a, "place"_a, "threads"_a);
 }
 
 }  // namespace

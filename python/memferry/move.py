@@ -8,6 +8,7 @@ import numpy as np
 
 from memferry import _core
 from memferry._core import Migration, Place, Ticket
+from memferry.arena import Arena
 from memferry.base import at_least
 from memferry.memory import Array, as_array, require_plain
 
@@ -67,7 +68,7 @@ class MigrationReport:
 
 
 def migrate(data: object, place: str | Place, *, exclusive: bool = False, threads: int = 0) -> Migration:
-    """Start to move the pages of an array, or of a list of arrays, to `place`. Addresses stay as they are.
+    """Start to move the pages of an array, a list of arrays or an Arena to `place`, at the same addresses.
 
     Others may read and write meanwhile. `exclusive` promises that none writes until the ticket is done, which
     allows a faster way. If bytes stay behind, `wait()` raises and `report()` says which.
@@ -75,10 +76,13 @@ def migrate(data: object, place: str | Place, *, exclusive: bool = False, thread
     >>> migrate(np.ones(1000), "fast").report().left
     []
     """
+    threads = min(at_least(0, threads, "threads"), 1024)
+    if isinstance(data, Arena):
+        return _core.migrate_arena(data._native, str(place), threads)
     arrays = [as_array(one) for one in (data if isinstance(data, list | tuple) else [data])]
     # The gaps of a strided array move with it, but the promise is not about them.
     exclusive = bool(exclusive) and all(array.flags.forc for array in arrays)
-    return _core.migrate(arrays, str(place), exclusive, min(at_least(0, threads, "threads"), 1024))
+    return _core.migrate(arrays, str(place), exclusive, threads)
 
 
 def _report(moved: int, already_there: int, absent: int, left: list[tuple[int, int, int]]) -> MigrationReport:

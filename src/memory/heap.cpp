@@ -113,8 +113,7 @@ Heap::Heap(HeapNumber number) : number_(number) {
 
 Heap& Heap::numbered(HeapNumber number) noexcept { return *numbered_heaps[number]; }
 
-Heap& Heap::open(const Places& places, Terms terms) {
-  const std::uint64_t threads = Machine::current().threads();
+Heap& Heap::claim() {
   const HeapLock lock;
   HeapNumber number = 1;
   for (; number <= detail::kHeaps && numbered_heaps[number] != nullptr; ++number) {
@@ -125,18 +124,30 @@ Heap& Heap::open(const Places& places, Terms terms) {
                 "a process has at most 64 arenas, counting destroyed ones with live blocks; share one");
   }
   if (numbered_heaps[number] == nullptr) numbered_heaps[number] = new Heap(number);
-  Heap& heap = numbered(number);
-  heap.pages_.bind(places);
-  // Threads may still hold free pages from its last use.
-  if (!heap.places_.empty() && heap.places_ != places) heap.pages_.gather(places);
   cancel_credit(number, lock);
+  Heap& heap = numbered(number);
   heap.drawn_ = heap.peak_ = heap.spilled_ = heap.refused_ = heap.recent_peak_ = 0;
-  heap.places_ = places;
+  heap.open_ = true;
+  return heap;
+}
+
+Heap& Heap::open(const Places& places, Terms terms) {
+  const std::uint64_t threads = Machine::current().threads();
+  Heap& heap = claim();
+  try {
+    const Places before = heap.places();
+    heap.rebind(places);
+    // Threads may still hold free pages from its last use.
+    if (!before.empty() && before != places) heap.pages_.gather(places);
+  } catch (...) {
+    heap.close();
+    throw;
+  }
+  const HeapLock lock;
   heap.terms_ = terms;
   heap.most_credit_ = std::min<std::uint64_t>(4 * MiB, terms.capacity / 8 / threads);
   heap.loan_ = std::min<std::size_t>(256 * KiB, heap.most_credit_ / 2);
   heap.most_spare_ = std::min({kMostSpare, terms.capacity / 4, places.front()->capacity / 8});
-  heap.open_ = true;
   return heap;
 }
 

@@ -38,6 +38,7 @@ class Heap {
   enum class Refusal { none, capacity, memory };
 
   explicit Heap(detail::HeapNumber number);
+  [[nodiscard]] static Heap& claim();
   [[nodiscard]] std::uint64_t used(const HeapLock& lock) const noexcept;
   [[nodiscard]] Refusal try_allocate(detail::Share& share, detail::BlockRequest request,
                                      void*& block) noexcept;

@@ -5,15 +5,13 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <cinttypes>
-#include <cstdio>
 
 #include "memferry/base/error.hpp"
-#include "memferry/memory/place_guard.hpp"
+#include "memferry/memory/heaps.hpp"
 #include "memferry/memory/where.hpp"
 #include "memferry/topology/machine.hpp"
+#include "memory/areas.hpp"
 #include "memory/pages.hpp"
-#include "topology/text.hpp"
 
 namespace memferry {
 namespace {
@@ -45,7 +43,8 @@ std::span<std::byte> reserve_heap_addresses() {
   return all.subspan(head, size);
 }
 
-// False if a page that lies elsewhere finds no room at any of `places`.
+// False if a page that lies elsewhere finds no room at any of `places`. Unlike a Relocation it never
+// parks, which would let a task change threads inside malloc.
 bool bring_strays(std::span<std::byte> range, const Places& places) {
   std::vector<void*> pages;
   for (std::size_t at = 0; at < range.size(); at += page_size()) pages.push_back(&range[at]);
@@ -66,51 +65,22 @@ bool bring_strays(std::span<std::byte> range, const Places& places) {
   }
 }
 
-bool several_nodes() { return Machine::current().places().size() > 1; }
-
-struct NodePolicy {
-  static constexpr unsigned kBits = 8 * sizeof(unsigned long);
-
-  explicit NodePolicy(const Places& places)
-      : mode(places.size() > 1 ? MPOL_INTERLEAVE : MPOL_PREFERRED), mask(*places.back()->node / kBits + 2) {
-    for (const Place* place : places) mask[*place->node / kBits] |= 1UL << (*place->node % kBits);
-  }
-  [[nodiscard]] unsigned long bits() const { return mask.size() * kBits; }
-
-  int mode;
-  std::vector<unsigned long> mask;
-};
-
 }  // namespace
-
-void detail::prefer_places(const Places& places) {
-  const NodePolicy policy(places);
-  if (several_nodes() && set_mempolicy(policy.mode, policy.mask.data(), policy.bits()) != 0) {
-    throw Error::system(errno, "cannot prefer " + places.front()->name);
-  }
-}
 
 HeapPages::HeapPages() : range_(reserve_heap_addresses()) {}
 
 std::vector<std::span<std::byte>> HeapPages::used_ranges() const {
   std::vector<std::span<std::byte>> used;
   const auto first = reinterpret_cast<std::uintptr_t>(range_.data());
-  const std::string maps = topology::read_text("/proc/self/maps");
-  for (const std::string_view line : topology::split(maps, "\n")) {
-    std::uintptr_t begin = 0, end = 0;
-    char readable = 0;
-    std::sscanf(std::string(line).c_str(), "%" SCNxPTR "-%" SCNxPTR " %c", &begin, &end, &readable);
-    begin = std::max(begin, first);
-    end = std::min(end, first + range_.size());
-    if (readable == 'r' && begin < end) used.push_back(range_.subspan(begin - first, end - begin));
+  for (const Area& area : areas_of(range_, Detail::brief)) {
+    const std::uintptr_t begin = std::max(area.begin, first), end = std::min(area.end, first + range_.size());
+    if (area.readable) used.push_back(range_.subspan(begin - first, end - begin));
   }
   return used;
 }
 
 void HeapPages::bind(const Places& places) const {
-  if (!several_nodes()) return;
-  const NodePolicy policy(places);
-  if (mbind(range_.data(), range_.size(), policy.mode, policy.mask.data(), policy.bits(), 0) != 0) {
+  if (prefer_places(range_, places) != 0) {
     throw Error(ErrorKind::unavailable, "cannot put an arena at " + places.front()->name + ": " +
                                             why_no_placement().value_or("mbind failed"));
   }
@@ -136,7 +106,7 @@ bool HeapPages::secure(std::span<std::byte> block, std::uint64_t unchecked, cons
     // With the neighbours, which were not checked and may have come on a huge page from elsewhere.
     const std::size_t at = rest.data() - range_.data(), from = round_down(at, kHugePage);
     const auto around = range_.subspan(from, round_up(at + size, kHugePage) - from);
-    if (several_nodes() && !bring_strays(around, places)) return false;
+    if (only_node() == nullptr && !bring_strays(around, places)) return false;
   }
   return true;
 }

@@ -3,6 +3,7 @@
 #include <numaif.h>
 #include <sys/mman.h>
 
+#include <array>
 #include <cerrno>
 #include <vector>
 
@@ -12,6 +13,20 @@
 
 namespace memferry {
 namespace {
+
+// Never a strict binding: touching a page of a full bound node wakes the OOM killer.
+struct NodePolicy {
+  static constexpr unsigned kBits = 8 * sizeof(unsigned long);
+
+  explicit NodePolicy(std::span<const Place* const> places)
+      : mode(places.size() > 1 ? MPOL_INTERLEAVE : MPOL_PREFERRED), mask(*places.back()->node / kBits + 2) {
+    for (const Place* place : places) mask[*place->node / kBits] |= 1UL << (*place->node % kBits);
+  }
+  [[nodiscard]] unsigned long bits() const { return mask.size() * kBits; }
+
+  int mode;
+  std::vector<unsigned long> mask;
+};
 
 int populate(std::span<const std::byte> bytes, int advice) noexcept {
   const auto pages = pages_around(bytes);
@@ -28,15 +43,22 @@ const Place* only_node() {
   return places.size() == 1 ? places.data() : nullptr;
 }
 
+int prefer_places(std::span<std::byte> pages, std::span<const Place* const> places) {
+  if (only_node() != nullptr) return 0;
+  const NodePolicy policy(places);
+  return mbind(pages.data(), pages.size(), policy.mode, policy.mask.data(), policy.bits(), 0) == 0 ? 0
+                                                                                                   : errno;
+}
+
 int prefer_place(std::span<std::byte> pages, const Place& place) {
-  if (!place.node || only_node() != nullptr) return 0;
-  constexpr unsigned kBits = 8 * sizeof(unsigned long);
-  std::vector<unsigned long> mask(*place.node / kBits + 2);
-  mask[*place.node / kBits] = 1UL << (*place.node % kBits);
-  // Preferred, not bound: touching a page of a full bound node wakes the OOM killer.
-  if (mbind(pages.data(), pages.size(), MPOL_PREFERRED, mask.data(), mask.size() * kBits, 0) != 0)
-    return errno;
-  return 0;
+  return place.node ? prefer_places(pages, std::array{&place}) : 0;
+}
+
+void prefer_for_thread(std::span<const Place* const> places) {
+  const NodePolicy policy(places);
+  if (only_node() == nullptr && set_mempolicy(policy.mode, policy.mask.data(), policy.bits()) != 0) {
+    throw Error::system(errno, "cannot prefer " + places.front()->name);
+  }
 }
 
 std::span<std::byte> map_aligned(std::size_t size, int protection, int flags) noexcept {

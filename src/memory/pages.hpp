@@ -17,6 +17,12 @@ inline constexpr std::uint64_t kHugePage = 2 * MiB;
 /// Makes those of `pages` that are touched from now on prefer the node of `place`. Returns an errno value.
 [[nodiscard]] int prefer_place(std::span<std::byte> pages, const Place& place);
 
+/// The same for nodes in ascending order, which take the pages in turn.
+[[nodiscard]] int prefer_places(std::span<std::byte> pages, std::span<const Place* const> places);
+
+/// The same for all of this thread's pages that prefer nothing else.
+void prefer_for_thread(std::span<const Place* const> places);
+
 /// As mmap of private anonymous pages, at an address that suits huge ones. Empty, with errno set, if it
 /// fails.
 [[nodiscard]] std::span<std::byte> map_aligned(std::size_t size, int protection, int flags) noexcept;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "memferry/base/error.hpp"
+#include "memory/pages.hpp"
 
 namespace memferry {
 namespace {
@@ -35,6 +36,8 @@ __thread detail::HeapNumber detail::thread_guard = 0;
   const auto heap = static_cast<HeapNumber>(reinterpret_cast<std::uintptr_t>(next));
   return reinterpret_cast<void*>(std::uintptr_t{std::exchange(thread_guard, heap)});
 }
+
+void detail::prefer_places(const std::vector<const Place*>& places) { prefer_for_thread(places); }
 
 void detail::announce_malloc() noexcept { malloc_loaded = true; }
 

@@ -1,7 +1,10 @@
+#include <list>
 #include <map>
+#include <thread>
 
 #include "guest/guest.hpp"
 #include "memferry/memory/place_guard.hpp"
+#include "memferry/move/migrate.hpp"
 
 namespace memferry::testing {
 namespace {
@@ -60,6 +63,24 @@ TEST(Arenas, InterleaveTheirPlaces) {
   const std::pmr::string text(16 * MiB, 'x', &arena);
   EXPECT_EQ(nodes_of(text.data(), text.size()), (Nodes{1, 3}));
   for (const auto& [place, bytes] : where(arena)) EXPECT_GE(bytes, 6 * MiB) << place;
+}
+
+TEST(Arenas, MigrateWhileAThreadAllocatesAndWrites) {
+  Arena arena("dram:0"), bystander("dram:0");
+  const std::pmr::string staying(MiB, 's', &bystander), large(20 * MiB, 'l', &arena);
+  std::pmr::list<int> numbers(&arena);
+  std::jthread writer([&](const std::stop_token& stop) {
+    while (!stop.stop_requested() && numbers.size() < 500'000)
+      numbers.push_back(static_cast<int>(numbers.size()));
+  });
+  migrate(arena, "cxl").wait();
+  writer = {};
+  const std::pmr::string later(40 * MiB, 'l', &arena);
+  EXPECT_EQ(where(arena).size(), 1U);
+  EXPECT_GE(where(arena)["cxl:3"], 60 * MiB);
+  EXPECT_EQ(nodes_of(staying.data(), staying.size()), Nodes{0});
+  EXPECT_EQ(large.find_first_not_of('l'), large.npos);
+  EXPECT_TRUE(std::ranges::all_of(numbers, [next = 0](int number) mutable { return number == next++; }));
 }
 
 TEST(Arenas, RefuseALargeBlockThatTheNodeCannotHold) {

@@ -39,6 +39,15 @@ def test_an_array_outlives_its_arena_and_can_still_grow():
     assert a[:1000].tolist() == list(range(1000)) and not a[1000:].any()
 
 
+def test_a_migration_keeps_its_arena_alive():
+    with mf.place(arena := mf.Arena("local")):
+        a = np.arange(1 << 20)
+    moving = mf.migrate(arena, "big")
+    del arena
+    report = moving.report()
+    assert report.moved + report.already_there >= a.nbytes and not report.left
+
+
 def test_a_full_arena_raises_or_spills():
     full = pytest.raises(MemoryError, match=r"the arena at \w+:\d+ is full")
     with full, mf.place(mf.Arena("local", "1MiB")):

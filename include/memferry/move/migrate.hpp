@@ -12,6 +12,7 @@
 #include <string_view>
 #include <vector>
 
+#include "memferry/memory/arena.hpp"
 #include "memferry/move/mover.hpp"
 
 namespace memferry {
@@ -85,6 +86,11 @@ inline Migration migrate(const Region& range, std::string_view place, const Migr
 inline Migration migrate(const Buffer& buffer, std::string_view place, const MigrateOptions& options = {}) {
   return migrate(Region::of(buffer.span(), buffer.region().owner), place, options);
 }
+
+/// Moves all its pages, and sends its new ones there too. It must outlive the ticket, so dropping that waits,
+/// unless `owner` keeps it alive. The allocator may write at any time, so `exclusive` counts for nothing.
+Migration migrate(Arena& arena, std::string_view place, const MigrateOptions& options = {},
+                  const std::shared_ptr<const void>& owner = {});
 
 /// Items of any type, without what they point to. They must outlive the ticket, so dropping it waits.
 template <std::ranges::contiguous_range Items>

@@ -89,4 +89,14 @@ Migration migrate(std::span<const Region> ranges, const Place& place, const Migr
   return {std::move(job), std::move(report)};
 }
 
+Migration migrate(Arena& arena, std::string_view place, const MigrateOptions& options,
+                  const std::shared_ptr<const void>& owner) {
+  const Place& target = find_place(place);
+  require_destination(target);
+  arena.rebind(target);
+  std::vector<Region> ranges;
+  for (const std::span<std::byte> range : arena.ranges()) ranges.push_back(Region::of(range, owner));
+  return migrate(ranges, target, {.threads = options.threads});
+}
+
 }  // namespace memferry
