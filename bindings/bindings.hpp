@@ -17,6 +17,7 @@ using namespace nb::literals;
 void bind_base(nb::module_& module);
 void bind_topology(nb::module_& module);
 void bind_memory(nb::module_& module);
+void bind_persistent(nb::module_& module);
 void bind_arena(nb::module_& module);
 void bind_move(nb::module_& module);
 void bind_stream(nb::module_& module);

@@ -9,6 +9,7 @@ NB_MODULE(_core, module) {
   bind_base(module);
   bind_topology(module);
   bind_memory(module);
+  bind_persistent(module);
   bind_arena(module);
   bind_move(module);
   bind_stream(module);

@@ -13,6 +13,7 @@
 #include "memferry/memory/arena.hpp"
 #include "memferry/memory/buffer.hpp"
 #include "memferry/memory/mapping.hpp"
+#include "memferry/memory/persistent.hpp"
 #include "memferry/memory/place_guard.hpp"
 #include "memferry/memory/where.hpp"
 #include "memferry/move/dsa.hpp"

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from memferry.cache.streams import Stream, stream
     from memferry.memory import empty, where
     from memferry.move import copy, fill, migrate
+    from memferry.persistent import PersistentStore, persist
     from memferry.query.duck import sql
     from memferry.query.plan import explain
     from memferry.query.polars_source import scan_polars
@@ -25,6 +26,7 @@ __all__ = [
     "Entry",
     "Machine",
     "Migration",
+    "PersistentStore",
     "Place",
     "Scan",
     "Stream",
@@ -35,6 +37,7 @@ __all__ = [
     "fill",
     "machine",
     "migrate",
+    "persist",
     "place",
     "scan",
     "scan_polars",
@@ -49,6 +52,7 @@ _HOMES = {
     "base": ["trace"],
     "arena": ["Arena", "place"],
     "memory": ["empty", "where"],
+    "persistent": ["PersistentStore", "persist"],
     "move": ["copy", "fill", "migrate"],
     "cache.entries": ["Cache", "Entry"],
     "cache.streams": ["Stream", "stream"],

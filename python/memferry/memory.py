@@ -27,12 +27,17 @@ def empty(
     >>> empty((2, 3), "f4", place="fast").shape
     (2, 3)
     """
+    lengths, item = plain_layout(shape, dtype)
+    memory = _core.allocate(str(place), min(math.prod(lengths) * item.itemsize, 2**63), prefault)
+    return np.ndarray(lengths, item, memory)
+
+
+def plain_layout(shape: int | Sequence[int], dtype: npt.DTypeLike) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """Return the shape and dtype that NumPy would give such an array, which must hold no references."""
     lengths = [at_least(0, length, "a length") for length in np.atleast_1d(shape)]
     item = np.empty(0, dtype)
     require_plain(item)
-    size = math.prod(lengths) * math.prod(item.shape[1:]) * item.itemsize
-    memory = _core.allocate(str(place), min(size, 2**63), prefault)
-    return np.ndarray((*lengths, *item.shape[1:]), item.dtype, memory)
+    return (*lengths, *item.shape[1:]), item.dtype
 
 
 def where(data: object) -> dict[str, int]:

@@ -7,6 +7,7 @@
 #include "memferry/topology/machine.hpp"
 #include "memory/address_book.hpp"
 #include "memory/pages.hpp"
+#include "memory/pmem/store.hpp"
 #include "memory/pool.hpp"
 #include "memory/relocation.hpp"
 #include "memory/scratch_files.hpp"
@@ -22,7 +23,8 @@ struct Registration {
 };
 
 std::atomic<Registration*>& registrations() {
-  static std::atomic<Registration*> newest{new Registration{"file", make_scratch_files()}};
+  static std::atomic<Registration*> newest{
+      new Registration{"file", make_scratch_files(), new Registration{"pmem", pmem::make_place_kind()}}};
   return newest;
 }
 
@@ -100,7 +102,8 @@ Buffer::Buffer(const Place& place, std::uint64_t size, BufferOptions options) {
     throw Error(ErrorKind::out_of_memory, "cannot take " + format_size(size) + " of " + place.name +
                                               ", which holds " + format_size(capacity));
   }
-  if (PlaceKind* handler = handler_of(place.kind)) {
+  const bool pmem_node = place.node && place.kind == "pmem";
+  if (PlaceKind* handler = pmem_node ? nullptr : handler_of(place.kind)) {
     *this = handler->allocate(place, size, options);
   } else {
     auto owner = std::make_shared<PooledPages>(place, footprint(size));

@@ -17,6 +17,7 @@
 #include "memferry/base/error.hpp"
 #include "memory/areas.hpp"
 #include "memory/pages.hpp"
+#include "memory/pmem/media.hpp"
 
 namespace memferry {
 namespace {
@@ -136,7 +137,8 @@ PerProcess<OpenFiles> open_files;
 }  // namespace
 
 std::optional<FileMapping> FileMapping::find(std::span<const std::byte> bytes, File::Access access) {
-  const auto area = bytes.empty() ? std::nullopt : file_area_of(bytes);
+  if (bytes.empty() || pmem::mapping_at(bytes.data())) return std::nullopt;
+  const auto area = file_area_of(bytes);
   if (!area || (access == File::Access::read_write && !area->writable)) return std::nullopt;
   FileMapping mapping;
   mapping.file_ = open_files.get().behind(*area, area->shared ? access : File::Access::read);

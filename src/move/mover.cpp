@@ -6,7 +6,9 @@
 #include "memferry/memory/mapping.hpp"
 #include "memferry/move/dsa.hpp"
 #include "memory/pages.hpp"
+#include "memory/pmem/media.hpp"
 #include "move/cpu/kernels.hpp"
+#include "move/durable.hpp"
 #include "move/relay.hpp"
 
 namespace memferry {
@@ -58,9 +60,26 @@ bool overlap(const Region& one, const Region& other) {
   return one_space && start < other_start + other.size && other_start < start + one.size;
 }
 
-bool runs_inline(std::uint64_t bytes, const CopyOptions& options) {
+// The caller must not be kept waiting for a disk.
+bool on_disk(const std::byte* dst) {
+  const auto mapping = pmem::mapping_at(dst);
+  return mapping && mapping->granularity == Granularity::page;
+}
+
+bool runs_inline(const std::byte* dst, std::uint64_t bytes, const CopyOptions& options) {
   const std::uint64_t limit = options.hints.background ? kBackgroundCopyLimit : kInlineCopyLimit;
-  return bytes <= limit && options.engine.empty() && options.after == nullptr;
+  return bytes <= limit && options.engine.empty() && options.after == nullptr &&
+         !(detail::may_be_persistent(dst) && on_disk(dst));
+}
+
+// The ticket for bytes that the caller has written itself.
+Ticket written_inline(const Region& dst) {
+  if (detail::may_be_persistent(dst.address())) {
+    pmem::Flusher flusher;
+    flusher.add({dst.address(), dst.size});
+    flusher.finish();
+  }
+  return {};
 }
 
 bool worth_recognising(const Region& region) {
@@ -117,9 +136,9 @@ Advice Mover::advise(const Place& dst, const Place& src) const { return router_-
 
 Ticket Mover::copy(const Region& dst, const Region& src, const CopyOptions& options) {
   check(dst, src);
-  if (dst.place->addressable && src.place->addressable && runs_inline(dst.size, options)) {
+  if (dst.place->addressable && src.place->addressable && runs_inline(dst.address(), dst.size, options)) {
     if (dst.size != 0) std::memmove(dst.address(), src.address(), dst.size);
-    return {};
+    return written_inline(dst);
   }
   Transfer transfer{dst, src};
   // What a mapping holds can be judged only when nothing before this copy is still writing to it.
@@ -157,8 +176,10 @@ Ticket Mover::copy(const ArrayView& dst, const ArrayView& src, const CopyOptions
     second.layout = std::make_shared<Layout>(Layout::between(dst, between));
     return start(std::move(second), {src.owner}, {options.engine, &first, options.hints});
   }
-  if (runs_inline(dst.size_bytes(), options)) {
+  const std::byte* first = dst.rows.empty() ? dst.data : dst.data + layout.offsets_of(0).dst;
+  if (runs_inline(first, dst.size_bytes(), options)) {
     copy_strided(layout, dst.data, src.data, {0, dst.size_bytes()});
+    if (detail::may_be_persistent(first)) detail::persist_strided(layout, dst.data);
     return {};
   }
   Batch work{Operation::strided, {{whole(dst), whole(src)}}};
@@ -168,9 +189,9 @@ Ticket Mover::copy(const ArrayView& dst, const ArrayView& src, const CopyOptions
 
 Ticket Mover::fill(const Region& dst, std::byte value, const CopyOptions& options) {
   check(dst, dst);
-  if (dst.place->addressable && runs_inline(dst.size, options)) {
+  if (dst.place->addressable && runs_inline(dst.address(), dst.size, options)) {
     std::fill_n(dst.address(), dst.size, value);
-    return {};
+    return written_inline(dst);
   }
   return start({Operation::fill, {{dst, dst}}, value}, {}, options);
 }
@@ -203,10 +224,10 @@ Ticket Mover::start(Batch work, std::vector<std::shared_ptr<const void>> owners,
   work.hints = options.hints;
   work.stop = job->stop().get_token();
   detail::Router* router = router_.get();
-  const detail::Done finish = [job, router](const detail::Result& result) {
+  const detail::Done finish = detail::once_durable(work, [job, router](const detail::Result& result) {
     job->finish(result);
     router->job_ended();
-  };
+  });
   router->job_began();
   if (options.after == nullptr) {
     router->run(std::move(work), allowed, finish);

@@ -2,7 +2,8 @@
 ///
 ///     Buffer hot("fast", 1 << 30, {.prefault = true});
 ///
-/// A *place name* is one that Machine::find takes, "file:/folder", or one of a registered PlaceKind.
+/// A *place name* is one that Machine::find takes, "file:/folder", "pmem:/path", or one of a registered
+/// PlaceKind.
 #pragma once
 
 #include <optional>

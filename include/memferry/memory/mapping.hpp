@@ -13,6 +13,7 @@ class FileMapping {
  public:
   /// Nothing if `bytes` are not one run of one file, or if that file cannot be opened again. A file that
   /// was deleted or replaced is found while the process has a descriptor for it.
+  /// A buffer at a pmem place counts as memory, not as a file.
   /// It opens the file, and closing any descriptor drops the process's fcntl locks on that file.
   /// Throws if the process is out of descriptors.
   [[nodiscard]] static std::optional<FileMapping> find(std::span<const std::byte> bytes,

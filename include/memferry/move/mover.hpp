@@ -5,7 +5,8 @@
 ///     ticket.wait();
 ///
 /// Sizes must match. Separate tickets are unordered unless one is given as the other's `after`. A bad
-/// argument throws at once; a failure of the copy itself arrives through the ticket.
+/// argument throws at once; a failure of the copy itself arrives through the ticket. In persistent memory,
+/// a ticket ends well only once the bytes are durable.
 #pragma once
 
 #include <cstring>
@@ -17,6 +18,7 @@
 
 #include "memferry/base/size.hpp"
 #include "memferry/memory/buffer.hpp"
+#include "memferry/memory/persistent.hpp"
 #include "memferry/move/engine.hpp"
 #include "memferry/move/planner.hpp"
 #include "memferry/move/ticket.hpp"
@@ -103,7 +105,8 @@ copy(Dst&& dst, Src&& src, const CopyOptions& options = {}) {
   const std::span<std::byte> to = std::as_writable_bytes(std::span(dst));
   const std::span<const std::byte> from = std::as_bytes(std::span(src));
   const bool plain = options.engine.empty() && options.after == nullptr && !options.hints.background;
-  if (plain && to.size() == from.size() && to.size() <= kInlineCopyLimit) {
+  if (plain && to.size() == from.size() && to.size() <= kInlineCopyLimit &&
+      !detail::may_be_persistent(to.data())) {
     if (!to.empty()) std::memmove(to.data(), from.data(), to.size());
     return {};
   }

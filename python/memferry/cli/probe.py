@@ -30,7 +30,8 @@ def run(*, measure: bool, explain: bool, as_json: bool) -> None:
 
 def _report() -> dict[str, Any]:
     machine = memferry.machine()
-    places = [*machine.places, _core.find_place("file")]
+    persistent, refusals = _persistent_places()
+    places = [*machine.places, *persistent, _core.find_place("file")]
     fields = ("name", "kind", "capacity", "node", "cpus", "bandwidth", "latency_ns")
     return {
         "threads": machine.threads,
@@ -42,9 +43,20 @@ def _report() -> dict[str, Any]:
             for name, description, reason in _core.engines()
         ],
         "routes": [_route(dst, src) for src in places for dst in places],
-        "restrictions": _restrictions(places[-1]),
+        "restrictions": [*_restrictions(places[-1]), *refusals],
         "profile": _profile(),
     }
+
+
+def _persistent_places() -> tuple[list[memferry.Place], list[str]]:
+    """Return those that can be used, and why each other one cannot."""
+    places, refusals = [], []
+    for name in _core.persistent_places():
+        try:
+            places.append(_core.find_place(name))
+        except (OSError, ValueError) as error:
+            refusals.append(str(error))
+    return places, refusals
 
 
 def _route(dst: memferry.Place, src: memferry.Place) -> dict[str, Any]:

@@ -1,0 +1,230 @@
+#include "memory/pmem/media.hpp"
+
+#include <libpmem2.h>
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <mutex>
+#include <utility>
+
+#include "memferry/base/error.hpp"
+#include "memory/pages.hpp"
+
+namespace memferry {
+
+std::atomic<std::uint32_t*> detail::PersistentCounts::table{nullptr};
+
+namespace pmem {
+namespace {
+
+using Counts = detail::PersistentCounts;
+
+// Its lock also covers libpmem2's own list of mappings, which a fork would otherwise find locked.
+struct Registry {
+  std::mutex mutex;
+  std::map<const void*, Mapped> by_start;
+  bool exiting = false;
+};
+
+Registry& registry() {
+  static auto* const shared = [] {
+    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
+                   [] { registry().mutex.unlock(); });
+    return new Registry;
+  }();
+  return *shared;
+}
+
+// libpmem2 frees that list as the process exits, when an engine's thread may still drop a buffer.
+[[gnu::destructor]] void leave_mappings_to_the_kernel() {
+  if (Counts::table.load() == nullptr) return;
+  const std::lock_guard lock(registry().mutex);
+  registry().exiting = true;
+}
+
+void count_granules(std::span<const std::byte> bytes, int change) {
+  const auto start = reinterpret_cast<std::uintptr_t>(bytes.data());
+  for (auto at = start / Counts::kGranule; at * Counts::kGranule < start + bytes.size(); ++at) {
+    std::atomic_ref(Counts::table.load()[at % Counts::kSize]) += static_cast<std::uint32_t>(change);
+  }
+}
+
+void require_success(int result, const Place& place) {
+  if (result == 0) return;
+  // A result is one of libpmem2's own codes, or else minus an errno value.
+  throw Error(result == -ENOMEM ? ErrorKind::out_of_memory : ErrorKind::io,
+              "cannot map " + place.name + ": " + pmem2_errormsg(), result > PMEM2_E_UNKNOWN ? -result : 0);
+}
+
+template <class T, int (*kDelete)(T**)>
+struct Owned {
+  Owned() = default;
+  Owned(const Owned&) = delete;
+  ~Owned() { kDelete(&pointer); }
+  T* pointer = nullptr;
+};
+
+using OwnedSource = Owned<pmem2_source, pmem2_source_delete>;
+
+static_assert(static_cast<int>(Granularity::byte) == PMEM2_GRANULARITY_BYTE &&
+              static_cast<int>(Granularity::cache_line) == PMEM2_GRANULARITY_CACHE_LINE &&
+              static_cast<int>(Granularity::page) == PMEM2_GRANULARITY_PAGE);
+
+class Mapping {
+ public:
+  /// `make(map, source)` returns as libpmem2's functions do.
+  template <class Make>
+  Mapping(int descriptor, const Place& place, const Make& make) {
+    OwnedSource source;
+    require_success(pmem2_source_from_fd(&source.pointer, descriptor), place);
+    const std::lock_guard lock(registry().mutex);
+    if (Counts::table.load() == nullptr) {
+      auto* zeros = static_cast<std::uint32_t*>(std::calloc(Counts::kSize, sizeof(std::uint32_t)));
+      if (zeros == nullptr) throw Error::system(ENOMEM, "cannot map " + place.name);
+      Counts::table = zeros;
+    }
+    pmem2_map* map = nullptr;
+    require_success(make(&map, source.pointer), place);
+    mapped = {{static_cast<std::byte*>(pmem2_map_get_address(map)), pmem2_map_get_size(map)},
+              &place,
+              static_cast<Granularity>(pmem2_map_get_store_granularity(map)),
+              map};
+    registry().by_start[mapped.bytes.data()] = mapped;
+    count_granules(mapped.bytes, 1);
+  }
+
+  Mapping(const Mapping&) = delete;
+
+  ~Mapping() {
+    const std::lock_guard lock(registry().mutex);
+    if (registry().exiting) return;
+    count_granules(mapped.bytes, -1);
+    registry().by_start.erase(mapped.bytes.data());
+    pmem2_map_delete(&mapped.map);
+  }
+
+  /// Pages that libpmem2 did not map, and so does not unmap.
+  std::shared_ptr<void> adopted;
+  Mapped mapped{};
+};
+
+std::shared_ptr<Mapping> map_start(int descriptor, const Place& place, std::uint64_t length) {
+  Owned<pmem2_config, pmem2_config_delete> config;
+  require_success(pmem2_config_new(&config.pointer), place);
+  pmem2_config_set_length(config.pointer, length);
+  pmem2_config_set_required_store_granularity(config.pointer, PMEM2_GRANULARITY_PAGE);
+  return std::make_shared<Mapping>(descriptor, place, [&](pmem2_map** map, const pmem2_source* source) {
+    return pmem2_map_new(map, config.pointer, source);
+  });
+}
+
+Buffer part_of(const std::shared_ptr<Mapping>& mapping, Extent part) {
+  std::byte* data = mapping->mapped.bytes.data() + part.offset;
+  return {Region{mapping->mapped.place, data, 0, part.size, true, mapping}, data};
+}
+
+bool holds(const Mapped& mapped, const void* address) {
+  return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(mapped.bytes.data()) <
+         mapped.bytes.size();
+}
+
+}  // namespace
+
+std::optional<Mapped> mapping_at(const void* address) {
+  if (!detail::may_be_persistent(address)) return std::nullopt;
+  const std::lock_guard lock(registry().mutex);
+  const auto after = registry().by_start.upper_bound(address);
+  if (after == registry().by_start.begin() || !holds(std::prev(after)->second, address)) return std::nullopt;
+  return std::prev(after)->second;
+}
+
+Buffer map_file(int descriptor, const Place& place, std::uint64_t size) {
+  return part_of(map_start(descriptor, place, round_up(std::max<std::uint64_t>(size, 1), page_size())),
+                 {0, size});
+}
+
+Geometry geometry_of(int descriptor, const Place& place) {
+  OwnedSource source;
+  std::size_t alignment = 0;
+  require_success(pmem2_source_from_fd(&source.pointer, descriptor), place);
+  require_success(pmem2_source_alignment(source.pointer, &alignment), place);
+  const auto whole = map_start(descriptor, place, 0);
+  return {whole->mapped.bytes.size(), alignment, whole->mapped.granularity};
+}
+
+// pmem2_map_new would ask for the geometry again.
+Buffer map_device(int descriptor, const Place& place, const Geometry& geometry, Extent extent,
+                  std::function<void()> unmapped) {
+  const std::uint64_t start = round_down(extent.offset, geometry.alignment);
+  const std::uint64_t length =
+      round_up(std::max(extent.end(), extent.offset + 1), geometry.alignment) - start;
+  void* address =
+      mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, static_cast<off_t>(start));
+  if (address == MAP_FAILED) throw Error::system(errno, "cannot map " + place.name);
+  std::shared_ptr<void> pages(address, [length, unmapped = std::move(unmapped)](void* mapped) {
+    munmap(mapped, length);
+    if (unmapped) unmapped();
+  });
+  const auto mapping =
+      std::make_shared<Mapping>(descriptor, place, [&](pmem2_map** map, const pmem2_source* source) {
+        return pmem2_map_from_existing(map, source, address, length,
+                                       static_cast<pmem2_granularity>(geometry.granularity));
+      });
+  mapping->adopted = std::move(pages);
+  return part_of(mapping, {extent.offset - start, extent.size});
+}
+
+void Flusher::add(std::span<const std::byte> bytes) {
+  if (bytes.empty()) return;
+  if (!mapped_ || !holds(*mapped_, bytes.data())) {
+    finish();
+    mapped_ = mapping_at(bytes.data());
+  }
+  if (!mapped_) return;
+  // msync passes over clean pages, and each call waits for the disk.
+  constexpr std::ptrdiff_t kLine = 64;
+  const std::byte *low = bytes.data(), *high = low + bytes.size();
+  const bool joins = low_ != nullptr && (mapped_->granularity != Granularity::cache_line ||
+                                         (low - high_ < kLine && low_ - high < kLine));
+  if (!joins) flush_pending();
+  low_ = joins ? std::min(low_, low) : low;
+  high_ = joins ? std::max(high_, high) : high;
+}
+
+void Flusher::flush_pending() {
+  if (low_ == nullptr || !mapped_) return;
+  const std::span bytes(std::exchange(low_, nullptr), high_);
+  if (mapped_->granularity != Granularity::page) {
+    return pmem2_get_flush_fn(mapped_->map)(bytes.data(), bytes.size());
+  }
+  // libpmem2 makes this same call, but aborts the process if it fails.
+  const auto pages = pages_around(bytes);
+  while (msync(pages.data(), pages.size(), MS_SYNC) != 0) {
+    if (errno != EINTR) throw Error::system(errno, "cannot make bytes durable at " + mapped_->place->name);
+  }
+}
+
+void Flusher::finish() {
+  flush_pending();
+  if (mapped_) pmem2_get_drain_fn(mapped_->map)();
+  mapped_.reset();
+}
+
+}  // namespace pmem
+
+void persist(std::span<const std::byte> bytes) {
+  if (bytes.empty()) return;
+  const auto mapped = pmem::mapping_at(bytes.data());
+  if (!mapped || !pmem::holds(*mapped, &bytes.back())) {
+    throw Error::invalid(
+        "these bytes are not all in one buffer of persistent memory, so they cannot be made durable; "
+        "take them from a PersistentStore or from a place such as pmem:/mnt/pmem");
+  }
+  pmem::Flusher flusher;
+  flusher.add(bytes);
+  flusher.finish();
+}
+
+}  // namespace memferry
