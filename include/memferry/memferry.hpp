@@ -19,6 +19,8 @@
 #include "memferry/move/dsa.hpp"
 #include "memferry/move/migrate.hpp"
 #include "memferry/move/mover.hpp"
+#include "memferry/tasks/hash_table.hpp"
 #include "memferry/tasks/mutex.hpp"
+#include "memferry/tasks/replicated.hpp"
 #include "memferry/tasks/scheduler.hpp"
 #include "memferry/topology/machine.hpp"
