@@ -24,8 +24,8 @@ function(add_peer name library)
 endfunction()
 
 find_package(TBB QUIET)
-add_peer(TBB TBB::tbb cache tasks)
-find_package(OpenMP QUIET)
+add_peer(TBB TBB::tbb cache tasks hashtable)
+find_package(OpenMP REQUIRED)
 add_peer(OPENMP OpenMP::OpenMP_CXX tasks)
 
 # Allocators export new, so libstdc++ must come before them.
@@ -34,3 +34,6 @@ pkg_check_modules(jemalloc QUIET IMPORTED_TARGET jemalloc)
 pkg_check_modules(memkind QUIET IMPORTED_TARGET memkind)
 add_peer(JEMALLOC PkgConfig::jemalloc alloc)
 add_peer(MEMKIND PkgConfig::memkind alloc)
+
+find_package(ZLIB REQUIRED)
+target_link_libraries(bench_placement PRIVATE OpenMP::OpenMP_CXX ZLIB::ZLIB)

@@ -6,7 +6,10 @@ if(NOT TARGET memferry::memferry)
   find_package(memferry REQUIRED)
 endif()
 
-foreach(name sum_file stencil filter_and_sum near_data)
+foreach(name sum_file stencil filter_and_sum near_data placement)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE memferry::memferry)
 endforeach()
+
+find_package(ZLIB REQUIRED)
+target_link_libraries(placement PRIVATE ZLIB::ZLIB)

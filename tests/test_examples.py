@@ -1,7 +1,10 @@
 """The programs in examples/, against plain computations."""
 
+import collections
+import re
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +56,33 @@ def test_filter_and_sum(folder, language, rows):
     python = [sys.executable, ROOT / "examples/filter_and_sum.py"]
     program = python if language == "python" else [BUILT / "filter_and_sum"]
     assert int(subprocess.check_output([*program, *paths])) == b[a < 50].sum()
+
+
+@pytest.mark.skipif(not (BUILT / "placement").exists(), reason="needs `cmake --build --preset release`")
+def test_placement(folder):
+    def run(*arguments):
+        return subprocess.check_output([BUILT / "placement", *arguments])
+
+    manual = b"".join(page.read_bytes() for page in (ROOT / "docs").glob("*.md"))
+    books = {
+        folder / "long": manual * (1 + 2**20 // len(manual)),
+        folder / "word": b"a",
+        folder / "none": b"",
+    }
+    for path, text in books.items():
+        path.write_bytes(text)
+    counts = collections.Counter(re.findall(rb"[A-Za-z]+", b" ".join(books.values())))
+    assert sorted(run("words", *books).splitlines()) == sorted(b"%s %d" % pair for pair in counts.items())
+
+    packed, pieces = run("compress", folder / "long"), []
+    while packed:
+        stream = zlib.decompressobj()
+        pieces.append(stream.decompress(packed))
+        packed = stream.unused_data
+    assert len(pieces) == 2 and b"".join(pieces) == books[folder / "long"]
+
+    for count in (0, 1, 16, 17, 70_001):
+        assert int(run("lookups", str(count))) == sum(range(count))
 
 
 @pytest.mark.parametrize("count", [0, 1, 1_000_003])

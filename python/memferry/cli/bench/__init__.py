@@ -27,6 +27,8 @@ NAMES = (
     "stencil",
     "alloc",
     "tasks",
+    "hashtable",
+    "placement",
 )
 
 
