@@ -3,10 +3,10 @@
 #include <sys/mman.h>
 
 #include <boost/context/detail/fcontext.hpp>
-#include <cerrno>
+#include <fstream>
+#include <new>
 
 #include "base/spin.hpp"
-#include "memferry/base/error.hpp"
 #include "memferry/base/size.hpp"
 #include "memory/pages.hpp"
 
@@ -31,18 +31,32 @@ namespace fcontext = boost::context::detail;
 // Wide, so that a large frame does not step over it. It takes only addresses.
 constexpr std::size_t kStackGuard = 256 * KiB;
 
+std::atomic<std::size_t> stacks_mapped{0}, stacks_allowed{0};
+
+// A stack is two mappings. A quarter of the process's are left, or malloc would fail before we did.
+std::size_t most_stacks() {
+  if (stacks_allowed == 0) {
+    std::size_t mappings = 65530;
+    std::ifstream("/proc/sys/vm/max_map_count") >> mappings;
+    stacks_allowed = mappings * 3 / 8;
+  }
+  return stacks_allowed;
+}
+
 std::span<std::byte> map_stack(std::size_t size) {
+  if (stacks_mapped >= most_stacks()) throw std::bad_alloc();
   constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK;
   void* mapped = mmap(nullptr, kStackGuard + size, PROT_NONE, kFlags, -1, 0);
   if (mapped != MAP_FAILED) {
     const std::span stack(static_cast<std::byte*>(mapped) + kStackGuard, size);
     if (mprotect(stack.data(), size, PROT_READ | PROT_WRITE) == 0) {
       if (size >= kHugePage) madvise(stack.data(), size, MADV_NOHUGEPAGE);
+      ++stacks_mapped;
       return stack;
     }
     munmap(mapped, kStackGuard + size);
   }
-  throw Error(ErrorKind::out_of_memory, "cannot map a stack", ENOMEM);
+  throw std::bad_alloc();
 }
 
 }  // namespace
@@ -70,6 +84,7 @@ Context::~Context() {
   if (__lsan_unregister_root_region != nullptr) __lsan_unregister_root_region(bottom_, size_);
   if (__asan_unpoison_memory_region != nullptr) __asan_unpoison_memory_region(bottom_, size_);
   munmap(stack_.data() - kStackGuard, kStackGuard + stack_.size());
+  --stacks_mapped;
 }
 
 void Context::switch_to(Context& next) noexcept {

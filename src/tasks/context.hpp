@@ -13,6 +13,7 @@ class Context {
   Context() = default;
 
   /// Maps a stack with a guard below it. The first switch to it calls `entry`, which must not return.
+  /// Throws std::bad_alloc.
   Context(std::size_t stack_size, void (*entry)());
 
   Context(const Context&) = delete;

@@ -113,12 +113,18 @@ void Crew::stop_threads() noexcept {
   for (std::thread& thread : threads_) thread.join();
 }
 
+std::uint64_t Crew::tasks_ended() const noexcept {
+  std::uint64_t ended = 0;
+  for (const auto& one : workers_) ended += one->finished.load(std::memory_order_acquire);
+  return ended;
+}
+
 bool Crew::all_ended() const noexcept {
   // Ends are read before starts, so equal sums mean that there was a moment with no task.
-  std::uint64_t open = 0;
-  for (const auto& one : workers_) open -= one->finished.load(std::memory_order_acquire);
-  for (const auto& one : workers_) open += one->submitted.load(std::memory_order_acquire);
-  return open + submitted_from_outside_ == 0;
+  const std::uint64_t ended = tasks_ended();
+  std::uint64_t started = 0;
+  for (const auto& one : workers_) started += one->submitted.load(std::memory_order_acquire);
+  return started + submitted_from_outside_ == ended;
 }
 
 void Crew::note_idle() noexcept {
@@ -135,7 +141,7 @@ std::unique_ptr<Fiber> Crew::take_fiber(void (*entry)()) noexcept {
   }
   try {
     return std::make_unique<Fiber>(*this, stack_size + kRoomForNesting, entry);
-  } catch (const std::exception&) {
+  } catch (const std::bad_alloc&) {
     return nullptr;
   }
 }
@@ -143,6 +149,18 @@ std::unique_ptr<Fiber> Crew::take_fiber(void (*entry)()) noexcept {
 void Crew::give_fiber(std::unique_ptr<Fiber> fiber) noexcept {
   const std::lock_guard lock(spares_lock_);
   if (spares_.size() < kSharedSpares) spares_.push_back(std::move(fiber));
+}
+
+void Crew::retry_without_stack() noexcept {
+  if (without_stack.empty()) return;
+  std::unique_lock lock(spares_lock_);
+  const std::size_t spares = spares_.size();
+  lock.unlock();
+  for (std::size_t retried = 0; retried < spares; ++retried) {
+    Task* task = without_stack.pop();
+    if (task == nullptr) return;
+    share(*task);
+  }
 }
 
 }  // namespace memferry::tasks

@@ -6,7 +6,7 @@
 //   worker.cpp   running, waiting and yielding: all that switches stacks
 //   picking.cpp  which queue a task goes to, and which task a worker takes
 //   idling.cpp   searching, sleeping, and whom to wake
-//   crew.cpp     the start and the end
+//   crew.cpp     the start, the end, and the spare fibers
 #pragma once
 
 #include <array>
@@ -25,14 +25,22 @@
 
 namespace memferry {
 
+namespace tasks {
+
+/// A lane for each priority, and one for woken fibers of normal priority. Those go before new tasks, or
+/// every queued task would begin, and take a stack, before the first could end.
+enum Lane : std::uint8_t { kLow, kNormal, kHigh, kWoken };
+
+inline Lane lane_of(const Task& task) noexcept { return static_cast<Lane>(task.priority); }
+
+}  // namespace tasks
+
 /// The workers that may run a task: all, those of a place, or one.
 struct detail::Domain {
   explicit Domain(std::vector<unsigned> members) : workers(std::move(members)) {}
 
-  tasks::Fifo& queue(Priority priority) noexcept { return queues[static_cast<int>(priority)]; }
-
   const std::vector<unsigned> workers;  ///< Ascending. If none is active, the first serves the queues.
-  std::array<tasks::Fifo, 3> queues;    ///< What is not in a worker's own queues, by priority.
+  std::array<tasks::Fifo, 4> queues;    ///< What is not in a worker's own queues, by Lane.
 };
 
 namespace tasks {
@@ -148,12 +156,13 @@ class alignas(kApart) Worker {
   Worker& switch_to(Fiber& fiber, Fate fate) noexcept;
   void settle() noexcept;
   void refuse(Task& task) noexcept;
+  void give_up_on_stacks() noexcept;
 
   Shelf* shelf_for(const Task& task) noexcept;
   Task* pick(bool may_steal = true) noexcept;
   Task* pick_inactive() noexcept;
   Task* pick_own() noexcept;
-  Task* pick_shared(Priority priority) noexcept;
+  Task* pick_shared(Lane lane) noexcept;
   Task* pick_overdue() noexcept;
   Task* steal() noexcept;
   Task* steal_next() noexcept;
@@ -215,7 +224,8 @@ class Crew {
   void requeue(Fiber& fiber) noexcept;
 
   /// Queues a task with its domain.
-  void share(Task& task) noexcept;
+  void share(Task& task) noexcept { share(task, lane_of(task)); }
+  void share(Task& task, Lane lane) noexcept;
 
   /// Call one after queueing work: for any of `domain`, or in a worker's `next`.
   void announce(const Domain& domain) noexcept;
@@ -230,6 +240,11 @@ class Crew {
   std::unique_ptr<Fiber> take_fiber(void (*entry)()) noexcept;
   void give_fiber(std::unique_ptr<Fiber> fiber) noexcept;
 
+  /// Queues as many of `without_stack` again as there are spare fibers.
+  void retry_without_stack() noexcept;
+
+  [[nodiscard]] std::uint64_t tasks_ended() const noexcept;
+
   /// Lets the destructor look again whether all tasks have ended.
   void note_idle() noexcept;
 
@@ -240,6 +255,8 @@ class Crew {
   const std::exception_ptr no_stack;  ///< Made early: with no mappings left, malloc may fail too.
   std::atomic<unsigned> active;
   std::atomic<bool> stopping{false};
+
+  Fifo without_stack;  ///< New tasks for which no fiber could be had.
 
   alignas(kApart) std::atomic<int> urgent{0};    ///< Queued tasks of high priority.
   alignas(kApart) std::atomic<int> sleepers{0};  ///< Active workers that sleep.

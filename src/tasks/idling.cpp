@@ -24,6 +24,9 @@ constexpr auto kSearchTime = microseconds(50);
 constexpr auto kHandoverTime = microseconds(5);
 constexpr auto kWatchTime = microseconds(200);
 
+// How long tasks wait for a stack while no task ends.
+constexpr auto kPatienceForStacks = std::chrono::seconds(2);
+
 // Each look costs the workers looked at a cache miss, so looks grow rarer.
 constexpr auto kFirstPause = std::chrono::nanoseconds(100), kLongestPause = std::chrono::nanoseconds(1600);
 
@@ -141,10 +144,14 @@ bool Worker::sleep() noexcept {
   if (!was_active) crew.wake_for_leftovers();
   crew.note_idle();
   const bool needed = crew.stopping || active() != was_active || sees_work(!watches);
-  const Deadline until = watches ? Clock::now() + kWatchTime : kNever;
+  const bool short_of_stacks = !watches && !crew.without_stack.empty();
+  const std::uint64_t ended = short_of_stacks ? crew.tasks_ended() : 0;
+  Deadline until = kNever;
+  if (watches || short_of_stacks) until = Clock::now() + (watches ? kWatchTime : kPatienceForStacks);
   while (!needed && state_ == sleeping && Clock::now() < until) park(state_, sleeping, until);
   const bool called = !end_sleep();
   if (watches) --crew.watchers;
+  if (short_of_stacks && !needed && !called && crew.tasks_ended() == ended) give_up_on_stacks();
   return needed || called;
 }
 

@@ -23,6 +23,7 @@ class Loop {
     const auto loop =
         std::make_shared<Loop>(crew, begin, end, std::max<std::size_t>(active, 1), body, options.grain);
     for (Slice& slice : loop->slices_) {
+      slice.dispensable = true;
       slice.domain = &domain;
       slice.priority = options.priority;
     }

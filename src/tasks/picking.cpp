@@ -46,25 +46,26 @@ bool Crew::take_back(Task& task) noexcept {
     bump(worker->finished);
     return true;
   }
-  if (!task.domain->queue(task.priority).take_back(task)) return false;
+  if (!task.domain->queues[lane_of(task)].take_back(task)) return false;
   if (task.priority == Priority::high) --urgent;
   --submitted_from_outside_;
   return true;
 }
 
 void Crew::requeue(Fiber& fiber) noexcept {
+  const Lane lane = fiber.priority == Priority::normal ? kWoken : lane_of(fiber);
   if (Worker* worker = caller()) {
-    if (!worker->keep_next(fiber)) share(fiber);
+    if (!worker->keep_next(fiber)) share(fiber, lane);
   } else {
     const Visit visit(visitors_);
-    share(fiber);
+    share(fiber, lane);
   }
 }
 
-[[gnu::noinline]] void Crew::share(Task& task) noexcept {
+[[gnu::noinline]] void Crew::share(Task& task, Lane lane) noexcept {
   Domain& domain = *task.domain;
-  if (task.priority == Priority::high) ++urgent;
-  domain.queue(task.priority).push(task);
+  if (lane == kHigh) ++urgent;
+  domain.queues[lane].push(task);
   announce(domain);
 }
 
@@ -119,13 +120,15 @@ bool Worker::take_back(Task& task) noexcept {
 
 Task* Worker::pick(bool may_steal) noexcept {
   if (!active()) return pick_inactive();
-  Task* task = nullptr;
-  if (crew.urgent.load(std::memory_order_relaxed) > 0) task = pick_shared(Priority::high);
-  if (++picks_ % kPicksPerOverdue == 0 && task == nullptr) task = pick_overdue();
+  Task* task = crew.urgent.load(std::memory_order_relaxed) > 0 ? pick_shared(kHigh) : nullptr;
+  if (task == nullptr) task = ++picks_ % kPicksPerOverdue == 0 ? pick_overdue() : pick_shared(kWoken);
   if (task == nullptr) task = pick_own();
-  if (task == nullptr) task = pick_shared(Priority::normal);
+  if (task == nullptr) task = pick_shared(kNormal);
+  if (task == nullptr) task = pick_shared(kWoken);
   if (task == nullptr && may_steal) task = steal();
-  return task != nullptr ? task : pick_shared(Priority::low);
+  if (task != nullptr) return task;
+  crew.retry_without_stack();
+  return pick_shared(kLow);
 }
 
 [[gnu::flatten]] Task* Worker::pick_own() noexcept {
@@ -147,11 +150,11 @@ Task* Worker::pick(bool may_steal) noexcept {
   return nullptr;
 }
 
-Task* Worker::pick_shared(Priority priority) noexcept {
+Task* Worker::pick_shared(Lane lane) noexcept {
   for (Domain* domain : domains) {
-    if (domain->queue(priority).empty() || (!active() && domain->workers.front() != index)) continue;
-    if (Task* task = domain->queue(priority).pop()) {
-      if (priority == Priority::high) --crew.urgent;
+    if (domain->queues[lane].empty() || (!active() && domain->workers.front() != index)) continue;
+    if (Task* task = domain->queues[lane].pop()) {
+      if (lane == kHigh) --crew.urgent;
       return task;
     }
   }
@@ -160,11 +163,12 @@ Task* Worker::pick_shared(Priority priority) noexcept {
 
 // Starts from each queue in turn, so none starves another of its priority.
 Task* Worker::pick_overdue() noexcept {
+  crew.retry_without_stack();
   const std::size_t queues = domains.size() + used_shelves_.size();
   for (std::size_t step = 0; step < queues; ++step) {
     const std::size_t at = (picks_ / kPicksPerOverdue + step) % queues;
     if (at < domains.size()) {
-      if (Task* task = domains[at]->queue(Priority::normal).pop()) return task;
+      if (Task* task = domains[at]->queues[kNormal].pop()) return task;
       continue;
     }
     Shelf& shelf = shelves_[at - domains.size()];
@@ -185,9 +189,10 @@ Task* Worker::pick_inactive() noexcept {
     while (Task* task = shelf.spawned.steal()) crew.share(*task);
     while (Task* task = shelf.line.pop()) crew.share(*task);
   }
-  for (const Priority priority : {Priority::high, Priority::normal, Priority::low}) {
-    if (Task* task = pick_shared(priority)) return task;
+  for (const Lane lane : {kHigh, kWoken, kNormal, kLow}) {
+    if (Task* task = pick_shared(lane)) return task;
   }
+  crew.retry_without_stack();
   return nullptr;
 }
 

@@ -83,18 +83,16 @@ tasks::Domain& Scheduler::State::domain_near(const void* address) {
 
 Scheduler::Scheduler(const SchedulerOptions& options) {
   const tasks::Unguarded unguarded;
-  state_ = std::make_unique<State>(*this, options);
+  state_ = new State(*this, options);
 }
 
 Scheduler::~Scheduler() {
-  tasks::Crew* crew = state_->started;
-  if (crew == nullptr || crew->forks != fork_count()) return;
-  if (crew->caller() == nullptr) {
-    delete crew;
-  } else {
+  if (tasks::Crew* crew = state_->started; crew != nullptr && crew->forks == fork_count()) {
     // A task called exit(), and this is a static object. The workers need their state to the last.
-    std::ignore = state_.release();
+    if (crew->caller() != nullptr) return;
+    delete crew;
   }
+  delete state_;
 }
 
 [[gnu::noinline]] Scheduler& Scheduler::shared() {

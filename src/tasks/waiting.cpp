@@ -31,7 +31,7 @@ void detail::throw_empty_future() {
 }
 
 [[gnu::noinline]] bool detail::Joinable::park_until(Deadline deadline) {
-  if (forks_ != static_cast<std::uint16_t>(fork_count())) {
+  if (forks_ != static_cast<std::uint8_t>(fork_count())) {
     throw Error(ErrorKind::cancelled, "this task was left behind in the parent process; spawn it again here");
   }
   if (!has_thread_parker() && comes_soon([this] { return done(); })) return true;
@@ -45,7 +45,7 @@ void detail::throw_empty_future() {
 
 // A task that a fork left behind may be halfway through changing its captures, so they are left alone.
 bool detail::Joinable::outwait() noexcept {
-  return forks_ == static_cast<std::uint16_t>(fork_count()) && wait(kNever);
+  return forks_ == static_cast<std::uint8_t>(fork_count()) && wait(kNever);
 }
 
 void detail::Joinable::detach() noexcept {

@@ -62,7 +62,8 @@ Worker::Worker(Crew& owner, unsigned number, Domain& of_group)
       switch_to(fiber, Fate::none);
       set_thread_parker(nullptr);
     } else {
-      refuse(*std::exchange(first_task_, nullptr));
+      first_task_ = nullptr;
+      task->dispensable ? refuse(*task) : crew.without_stack.push(*task);
     }
   }
   worker_at_entry = nullptr;
@@ -71,6 +72,12 @@ Worker::Worker(Crew& owner, unsigned number, Domain& of_group)
 void Worker::refuse(Task& task) noexcept {
   task.run(&crew.no_stack);
   bump(finished);
+}
+
+// The tasks that hold the stacks may be waiting for those that have none.
+void Worker::give_up_on_stacks() noexcept {
+  if (std::unique_ptr<Fiber> fiber = crew.take_fiber(run_tasks)) return crew.give_fiber(std::move(fiber));
+  while (Task* task = crew.without_stack.pop()) refuse(*task);
 }
 
 // The life of every fiber. A spare one waits at the end of the outer loop.
@@ -124,7 +131,7 @@ void Worker::settle() noexcept {
     case Fate::none:
       break;
     case Fate::spare:
-      if (spares_.size() < kSparesPerWorker) {
+      if (spares_.size() < kSparesPerWorker && crew.without_stack.empty()) {
         spares_.emplace_back(&left);
       } else {
         crew.give_fiber(std::unique_ptr<Fiber>(&left));

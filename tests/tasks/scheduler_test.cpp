@@ -186,7 +186,8 @@ TEST(Scheduler, RefusesBadInputAndDestroysTheWork) {
 TEST(Scheduler, StartsNoThreadUntilItIsUsed) {
   const long before = thread_count();
   Scheduler scheduler(with_workers(3));
-  scheduler.set_active_workers(Scheduler::shared().workers() > 0 ? 2 : 1);
+  scheduler.set_active_workers(2);
+  EXPECT_GE(Scheduler::shared().workers(), 1);
   EXPECT_LE(thread_count(), before);
   scheduler.spawn([] {}).get();
   EXPECT_GE(thread_count(), 4);
@@ -211,6 +212,9 @@ TEST(Scheduler, SleepsWhileItsTasksWait) {
 }
 
 TEST(Scheduler, AForkedChildStartsAfresh) {
+#if defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "ThreadSanitizer cannot start threads in the child of a process that had some";
+#endif
   Scheduler scheduler(with_workers(2));
   Event go;
   auto left_behind = scheduler.spawn([&] { go.wait(); });
@@ -290,7 +294,7 @@ TEST(Scheduler, EveryTaskOfADeepChainHasItsStack) {
   EXPECT_EQ(scheduler.spawn([] { return nest(500); }).get(), 501);
 }
 
-TEST(Scheduler, ATaskThatGetsNoStackFailsAndTheRestGoOn) {
+TEST(Scheduler, TasksWaitForAStackAndFailIfNoneComes) {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   GTEST_SKIP() << "a sanitizer cannot live with a limit on addresses";
 #endif
@@ -300,6 +304,9 @@ TEST(Scheduler, ATaskThatGetsNoStackFailsAndTheRestGoOn) {
     std::ifstream("/proc/self/statm") >> pages;
     const rlimit limit{pages * page_size() + 2500 * MiB, RLIM_INFINITY};
     setrlimit(RLIMIT_AS, &limit);
+    std::vector<Future<void>> sleepers(20);
+    for (auto& sleeper : sleepers) sleeper = scheduler.spawn([] { this_task::sleep_for(1ms); });
+    for (auto& sleeper : sleepers) sleeper.get();
     Event go;
     const auto wait = [&] { return go.wait(); };
     std::array futures{scheduler.spawn(wait), scheduler.spawn(wait), scheduler.spawn(wait)};

@@ -104,6 +104,21 @@ TEST(Waiting, AWokenTaskRunsNext) {
   EXPECT_EQ(order, "woken new");
 }
 
+TEST(Waiting, ATaskThatAThreadWakesGoesBeforeNewOnes) {
+  Scheduler scheduler(with_workers(1));
+  Event go;
+  std::atomic<bool> holding{false};
+  int begun = 0;
+  auto woken = scheduler.spawn([&] { return go.wait(), begun; });
+  std::vector<Future<void>> others(20);
+  const auto holder = scheduler.spawn([&] { holding = true, block_until([&] { return !holding; }); });
+  block_until([&] { return holding.load(); });
+  for (auto& other : others) other = scheduler.spawn([&] { ++begun; });
+  go.set();
+  holding = false;
+  EXPECT_LE(woken.get(), 1);
+}
+
 // Two tasks that wake each other until told to stop.
 struct Rally {
   void play(std::uint32_t side) {

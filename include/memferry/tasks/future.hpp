@@ -43,6 +43,7 @@ struct Task {
   Domain* domain = nullptr;
   Priority priority = Priority::normal;
   bool is_fiber = false;
+  bool dispensable = false;  ///< Whether to refuse it at once if stacks run short.
 };
 
 /// A task that nobody waits for.
@@ -89,7 +90,7 @@ class Joinable : public Task {
   bool park_until(Deadline deadline);
 
   enum : std::uint32_t { kDone = 1, kAwaited = 2, kDetached = 4 };
-  std::uint16_t forks_ = static_cast<std::uint16_t>(fork_count());
+  std::uint8_t forks_ = static_cast<std::uint8_t>(fork_count());
   ParkWord state_{0};
 
  public:

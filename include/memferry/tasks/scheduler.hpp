@@ -16,7 +16,6 @@
 #include <concepts>
 #include <cstddef>
 #include <functional>
-#include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -57,7 +56,7 @@ struct TaskOptions {
   Priority priority = Priority::normal;
 
   /// A hint: the worker to start on. Another may take the task while that one is busy. It counts for
-  /// tasks of normal priority, and for an active worker of the task's place.
+  /// tasks of normal priority, and for an active worker of the task's own node, if it has one.
   std::optional<unsigned> worker;
 };
 
@@ -74,7 +73,8 @@ struct LoopOptions {
 namespace detail {
 
 template <class Work>
-concept TaskFunction = std::invocable<std::decay_t<Work>&>;
+concept TaskFunction = std::invocable < std::decay_t<Work>
+& > ;
 
 /// A reference to a function of a half-open range.
 struct LoopBody {
@@ -108,7 +108,8 @@ class Scheduler {
   [[nodiscard]] static Scheduler& current();
 
   /// Runs a copy of `work` as a task. A reference that it returns is copied.
-  template <detail::TaskFunction Work, class T = std::remove_cvref_t<std::invoke_result_t<std::decay_t<Work>&>>>
+  template <detail::TaskFunction Work,
+            class T = std::remove_cvref_t<std::invoke_result_t<std::decay_t<Work>&>>>
   Future<T> spawn(Work&& work, const TaskOptions& options = {}) {
     auto* task = new detail::Spawned<T, std::decay_t<Work>>(std::forward<Work>(work));
     submit(task, options);
@@ -176,7 +177,7 @@ class Scheduler {
                  const LoopOptions& options);
 
   struct State;
-  std::unique_ptr<State> state_;
+  State* state_;
 };
 
 /// Scheduler::spawn, on Scheduler::current().
