@@ -24,7 +24,8 @@ function(add_peer name library)
 endfunction()
 
 find_package(TBB QUIET)
-add_peer(TBB TBB::tbb cache tasks hashtable)
+target_include_directories(bench_flow PRIVATE .)
+add_peer(TBB TBB::tbb flow cache tasks hashtable)
 find_package(OpenMP REQUIRED)
 add_peer(OPENMP OpenMP::OpenMP_CXX tasks)
 

@@ -14,5 +14,6 @@ NB_MODULE(_core, module) {
   bind_move(module);
   bind_stream(module);
   bind_cache(module);
+  bind_graph(module);
   bind_query(module);
 }

@@ -6,7 +6,7 @@ if(NOT TARGET memferry::memferry)
   find_package(memferry REQUIRED)
 endif()
 
-foreach(name sum_file stencil filter_and_sum near_data placement)
+foreach(name sum_file stencil filter_and_sum log_scale near_data placement)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE memferry::memferry)
 endforeach()

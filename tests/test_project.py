@@ -39,7 +39,16 @@ def test_docstring_examples(name):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/query.md", "docs/stream.md", "docs/cache.md", "docs/copy.md", "docs/arena.md"]
+    "page",
+    [
+        "README.md",
+        "docs/query.md",
+        "docs/stream.md",
+        "docs/cache.md",
+        "docs/copy.md",
+        "docs/arena.md",
+        "docs/graph.md",
+    ],
 )
 def test_a_pages_python_runs_from_top_to_bottom(page, folder):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from memferry.base import trace
     from memferry.cache.entries import Cache, Entry
     from memferry.cache.streams import Stream, stream
+    from memferry.flow.graph import Graph, kernel
     from memferry.memory import empty, where
     from memferry.move import copy, fill, migrate
     from memferry.persistent import PersistentStore, persist
@@ -24,6 +25,7 @@ __all__ = [
     "Arena",
     "Cache",
     "Entry",
+    "Graph",
     "Machine",
     "Migration",
     "PersistentStore",
@@ -35,6 +37,7 @@ __all__ = [
     "empty",
     "explain",
     "fill",
+    "kernel",
     "machine",
     "migrate",
     "persist",
@@ -56,6 +59,7 @@ _HOMES = {
     "move": ["copy", "fill", "migrate"],
     "cache.entries": ["Cache", "Entry"],
     "cache.streams": ["Stream", "stream"],
+    "flow.graph": ["Graph", "kernel"],
     "query.scan": ["Scan", "scan"],
     "query.duck": ["sql"],
     "query.plan": ["explain"],

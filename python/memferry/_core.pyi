@@ -100,6 +100,28 @@ class StreamStats:
     bytes_copied: int
     bytes_read: int
 
+class Graph:
+    def add_kernel(
+        self,
+        name: str,
+        inputs: int,
+        outputs: int,
+        make: Callable[[Callable[[int, object], None]], object],
+        starts: bool,
+        replicas: int,
+        ordered: bool,
+        hash_key: Callable[[Any], int] | None,
+        capacity: int | None,
+        grow_to: int | None,
+    ) -> None: ...
+    def join(self, producer: int, output: int, consumer: int, input: int, /) -> None: ...
+    def group(self, members: list[int], /) -> None: ...
+    def run(self, schedule: int, /) -> None: ...
+    def has_run(self) -> bool: ...
+    def cancel(self) -> None: ...
+    def dot(self) -> str: ...
+    def stats(self) -> list[tuple[str, str, int, int, float]]: ...
+
 class ArrayStream:
     def __init__(
         self,

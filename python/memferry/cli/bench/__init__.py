@@ -25,6 +25,7 @@ NAMES = (
     "qdp",
     "tiers",
     "stencil",
+    "flow",
     "alloc",
     "tasks",
     "hashtable",

@@ -1,0 +1,1 @@
+"""Messages between kernels and between processes."""
