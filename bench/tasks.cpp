@@ -203,7 +203,7 @@ void add_tasks(Race& race) {
     });
     check(ran, times);
   });
-  constexpr Count kMany = 256;
+  static constexpr Count kMany = 256;
   race.add("spawn 256 and join them, for each", Runtime::kName, kMany, [](Count times) {
     struct alignas(64) Tally {
       Count ran = 0;

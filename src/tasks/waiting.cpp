@@ -25,15 +25,16 @@ void detail::throw_empty_future() {
   throw Error::invalid("this Future has no task: it is new or moved from, or get() or detach() was called");
 }
 
-[[gnu::noinline, gnu::flatten]] bool detail::Joinable::wait(Deadline deadline) {
+void detail::Joinable::throw_left_in_parent() {
+  throw Error(ErrorKind::cancelled, "this task was left behind in the parent process; spawn it again here");
+}
+
+[[gnu::noinline, gnu::flatten]] bool detail::Joinable::join(Deadline deadline) {
   tasks::Worker* worker = tasks::worker_at_entry;
   return (worker != nullptr && deadline == kNever && worker->run_nested(*this)) || park_until(deadline);
 }
 
 [[gnu::noinline]] bool detail::Joinable::park_until(Deadline deadline) {
-  if (forks_ != static_cast<std::uint8_t>(fork_count())) {
-    throw Error(ErrorKind::cancelled, "this task was left behind in the parent process; spawn it again here");
-  }
   if (!has_thread_parker() && comes_soon([this] { return done(); })) return true;
   while (deadline == kNever || Clock::now() < deadline) {
     const std::uint32_t state = state_.fetch_or(kAwaited, std::memory_order_acquire) | kAwaited;
@@ -41,11 +42,6 @@ void detail::throw_empty_future() {
     if (done()) return true;
   }
   return done();
-}
-
-// A task that a fork left behind may be halfway through changing its captures, so they are left alone.
-bool detail::Joinable::outwait() noexcept {
-  return forks_ == static_cast<std::uint8_t>(fork_count()) && wait(kNever);
 }
 
 void detail::Joinable::detach() noexcept {

@@ -141,6 +141,7 @@ TEST(Scheduler, RunningTasksLeaveInactiveWorkersAndComeBack) {
   std::atomic<bool> stop{false};
   std::array<std::atomic<int>, 3> seen_on{-1, -1, -1};
   std::vector<Future<void>> pollers;
+  pollers.reserve(seen_on.size());
   for (auto& seen : seen_on) {
     pollers.push_back(scheduler.spawn([&] {
       for (; !stop; std::this_thread::sleep_for(20us)) {

@@ -68,10 +68,17 @@ class Posted final : public Task {
 class Joinable : public Task {
  public:
   [[nodiscard]] bool done() const noexcept { return (state_.load(std::memory_order_acquire) & kDone) != 0; }
-  bool wait(Deadline deadline);
-  void wait_and_delete() noexcept {
-    if (done() || outwait()) delete this;
+
+  bool wait(Deadline deadline) {
+    if (left_in_parent()) throw_left_in_parent();
+    return join(deadline);
   }
+
+  /// A task that a fork left behind may be halfway through changing its captures, so they are left alone.
+  void wait_and_delete() noexcept {
+    if (done() || (!left_in_parent() && join(kNever))) delete this;
+  }
+
   void detach() noexcept;
 
  protected:
@@ -86,7 +93,11 @@ class Joinable : public Task {
   }
 
  private:
-  bool outwait() noexcept;
+  [[nodiscard]] bool left_in_parent() const noexcept {
+    return forks_ != static_cast<std::uint8_t>(fork_count());
+  }
+  [[noreturn]] static void throw_left_in_parent();
+  bool join(Deadline deadline);
   bool park_until(Deadline deadline);
 
   enum : std::uint32_t { kDone = 1, kAwaited = 2, kDetached = 4 };
