@@ -123,8 +123,10 @@ class Contest {
       pieces[piece] = whole.cut(piece_of(bytes, piece).size());
     share(piece_count_, [&](std::size_t piece) {
       const Bytes old = piece_of(bytes, piece);
-      const int node = mf::nodes_of_pages({old}, true).front();
-      bench::require(std::move(pieces[piece]).replace(old, node), "cannot remap");
+      const int node = static_cast<int>(to_.node.value_or(0));
+      bench::require(
+          mf::detail::worth_replacing(old, node + 1) && std::move(pieces[piece]).replace(old, node),
+          "cannot remap");
     });
     return bytes;
   }

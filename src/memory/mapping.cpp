@@ -154,27 +154,10 @@ Extent FileMapping::extent_of(std::span<const std::byte> bytes) const noexcept {
 
 bool FileMapping::file_holds(std::span<const std::byte> bytes) const {
   if (shared_) return true;
-  // From proc(5): a page that is swapped, or present and not a file's, is a private copy.
-  constexpr std::uint64_t kPresent = 1ULL << 63, kSwapped = 1ULL << 62, kOfFile = 1ULL << 61;
-  const auto is_private = [](std::uint64_t entry) {
-    return (entry & (kPresent | kSwapped)) != 0 && (entry & kOfFile) == 0;
-  };
-  const auto pages = pages_around(bytes);
-  const std::size_t count = pages.size() / page_size();
-  const std::size_t first = reinterpret_cast<std::uintptr_t>(pages.data()) / page_size();
-  const int pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
-  if (pagemap < 0) return false;
-  std::array<std::uint64_t, 2048> entries{};
-  bool holds = true;
-  for (std::size_t done = 0; holds && done < count; done += entries.size()) {
-    const auto part = std::span(entries).first(std::min(entries.size(), count - done));
-    const auto position = static_cast<off_t>((first + done) * sizeof(std::uint64_t));
-    holds =
-        pread(pagemap, part.data(), part.size_bytes(), position) == static_cast<ssize_t>(part.size_bytes()) &&
-        std::ranges::none_of(part, is_private);
-  }
-  close(pagemap);
-  return holds;
+  // A page that is swapped, or present and not a file's, is a private copy.
+  return all_pages(bytes, [](std::uint64_t state) {
+    return (state & (kPagePresent | kPageSwapped)) == 0 || (state & kPageOfFile) != 0;
+  });
 }
 
 }  // namespace memferry

@@ -1,8 +1,11 @@
 #include "memory/pages.hpp"
 
+#include <fcntl.h>
 #include <numaif.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <vector>
@@ -107,6 +110,25 @@ int populate_for_reading(std::span<const std::byte> bytes) noexcept {
 bool page_in_memory(const std::byte* address) noexcept {
   unsigned char state = 0;
   return mincore(pages_around({address, 1}).data(), 1, &state) == 0 && (state & 1) != 0;
+}
+
+bool all_pages(std::span<const std::byte> bytes, bool (*holds)(std::uint64_t state)) {
+  const auto pages = pages_around(bytes);
+  const std::size_t count = pages.size() / page_size();
+  const std::size_t first = reinterpret_cast<std::uintptr_t>(pages.data()) / page_size();
+  const int pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  if (pagemap < 0) return false;
+  std::array<std::uint64_t, 2048> entries{};
+  bool all = true;
+  for (std::size_t done = 0; all && done < count; done += entries.size()) {
+    const auto part = std::span(entries).first(std::min(entries.size(), count - done));
+    const auto position = static_cast<off_t>((first + done) * sizeof(std::uint64_t));
+    all =
+        pread(pagemap, part.data(), part.size_bytes(), position) == static_cast<ssize_t>(part.size_bytes()) &&
+        std::ranges::all_of(part, holds);
+  }
+  close(pagemap);
+  return all;
 }
 
 }  // namespace memferry

@@ -43,4 +43,11 @@ void unmap_pages(std::span<const std::byte> pages) noexcept;
 /// Whether the page at `address` is in memory.
 [[nodiscard]] bool page_in_memory(const std::byte* address) noexcept;
 
+/// Bits of a page's state, from the kernel's pagemap.rst.
+inline constexpr std::uint64_t kPagePresent = 1ULL << 63, kPageSwapped = 1ULL << 62, kPageOfFile = 1ULL << 61,
+                               kPageMappedOnce = 1ULL << 56;
+
+/// Whether `holds` for the state of each page of `bytes`. False if the states cannot be read.
+[[nodiscard]] bool all_pages(std::span<const std::byte> bytes, bool (*holds)(std::uint64_t state));
+
 }  // namespace memferry

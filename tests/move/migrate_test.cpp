@@ -121,7 +121,7 @@ TEST(Migrate, CancelledBeforeItsTurnLeavesAll) {
 }
 
 // Replaces all of `pages`, a huge page at a time.
-bool replace_all(const FreshPages& pages, int node = static_cast<int>(*find_place("local").node)) {
+bool replace_all(const FreshPages& pages, int node = static_cast<int>(find_place("local").node.value_or(0))) {
   const Area area = areas_of(pages.bytes(), Detail::full).front();
   detail::Replacement whole(area, find_place("local"), pages.bytes().size());
   bool replaced = detail::replaceable(area) && !whole.empty();
@@ -141,6 +141,20 @@ TEST(Replacement, KeepsTheBytesAndTheAttributesInOneArea) {
     ASSERT_TRUE(replace_all(pages));
     EXPECT_EQ(flags_of(pages.bytes()), before);
     EXPECT_TRUE(same_bytes(pages.bytes(), bytes));
+  }
+}
+
+TEST(Replacement, IsNotWorthItForPagesThatTakeNoMemoryOrAreThere) {
+  const int node = static_cast<int>(find_place("local").node.value_or(0));
+  for (const bool huge : {false, true}) {
+    const FreshPages pages("local", 2 * kHugePage, huge);
+    ASSERT_EQ(populate_for_writing(pages.bytes(0, kHugePage + (huge ? 0 : 1))), 0);
+    EXPECT_FALSE(detail::worth_replacing(pages.bytes(), node + 1));
+    ASSERT_EQ(populate_for_reading(pages.bytes()), 0);
+    EXPECT_FALSE(detail::worth_replacing(pages.bytes(), node + 1));
+    ASSERT_EQ(populate_for_writing(pages.bytes()), 0);
+    EXPECT_TRUE(detail::worth_replacing(pages.bytes(), node + 1));
+    EXPECT_FALSE(detail::worth_replacing(pages.bytes(), node));
   }
 }
 

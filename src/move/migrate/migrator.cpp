@@ -153,19 +153,16 @@ void Migrator::work(const std::stop_token& stop) noexcept {
 void Migrator::move(Piece& piece) {
   const Range bytes = piece.stretch.bytes;
   const PageRun pages = piece.stretch.pages();
-  std::vector<int> nodes = nodes_of_pages(pages, true);
-  if (Replacement replacement = std::move(piece.replacement); !replacement.empty()) {
-    // A copy would give memory to absent pages, and move again those that are there.
-    const bool all_elsewhere =
-        std::ranges::all_of(nodes, [&](int node) { return node >= 0 && node != relocation_.node(); });
-    if (all_elsewhere && !relocation_.full() && not_replaced_ < kMostNotReplaced &&
-        std::move(replacement).replace(pages.bytes, relocation_.node())) {
-      piece.outcomes = {{bytes, Fate::moved}};
-      return;
-    }
-    if (std::ranges::count(nodes, kAbsent) != std::ssize(nodes)) ++not_replaced_;
+  const int node = relocation_.node();
+  const bool could_replace = !piece.replacement.empty();
+  if (Replacement fresh = std::move(piece.replacement);
+      could_replace && !relocation_.full() && not_replaced_ < kMostNotReplaced &&
+      worth_replacing(pages.bytes, node) && std::move(fresh).replace(pages.bytes, node)) {
+    piece.outcomes = {{bytes, Fate::moved}};
+    return;
   }
-  const std::vector<Fate> fates = relocation_.move(pages, std::move(nodes));
+  const std::vector<Fate> fates = relocation_.move(pages, nodes_of_pages(pages, true));
+  if (could_replace) ++not_replaced_;
   std::vector<Outcome> outcomes;
   const std::byte* from = bytes.data();
   for (std::size_t i = 0; i < fates.size(); ++i) {

@@ -44,6 +44,16 @@ bool make_like(std::span<std::byte> pages, const Area& area) {
   });
 }
 
+// Takes the pages of one huge page's addresses, and says whether they came from `node`.
+bool take_at(std::span<std::byte> pages, int node) {
+  if (populate_for_writing(pages.first(1)) != 0) return false;
+  // If the first page brought the last, they are one. That saves asking about each.
+  const bool huge = page_in_memory(&pages.back());
+  if (!huge && populate_for_writing(pages) != 0) return false;
+  const PageRun run{pages, huge ? kHugePage : page_size()};
+  return nodes_of_pages(run, false) == std::vector(run.count(), node);
+}
+
 // mremap unmaps the old pages first, and can still fail after that for want of page tables.
 void restore_if_unmapped(std::span<std::byte> old, const std::byte* copy, const Area& area) {
   if (mmap(old.data(), old.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE,
@@ -64,6 +74,16 @@ bool replaceable(const Area& area) {
   };
   return area.anonymous() && area.readable && area.protection_key == 0 &&
          std::ranges::all_of(area.flags, can_be_given);
+}
+
+bool worth_replacing(std::span<std::byte> huge_pages, int node) {
+  // The page of zeros is present but never mapped once. Where all are, a sample of their nodes will do.
+  const bool own = all_pages(huge_pages, [](std::uint64_t state) {
+    return (state & kPagePresent) != 0 && (state & kPageMappedOnce) != 0;
+  });
+  const auto elsewhere = [&](int other) { return other >= 0 && other != node; };
+  if (own && std::ranges::all_of(nodes_of_pages({huge_pages, kHugePage}, false), elsewhere)) return true;
+  return std::ranges::all_of(nodes_of_pages({huge_pages}, true), elsewhere);
 }
 
 Replacement::Replacement(const Area& like, const Place& place, std::size_t size)
@@ -96,10 +116,8 @@ Replacement Replacement::cut(std::size_t size) noexcept {
 bool Replacement::replace(std::span<std::byte> old, int node) && {
   // A huge page at a time, so that the copy finds in the CPU's cache what the kernel has just cleared.
   for (std::size_t at = 0; at < old.size(); at += kHugePage) {
-    const PageRun fresh{pages_.subspan(at, kHugePage)};
-    if (populate_for_writing(fresh.bytes) != 0) return false;
-    if (nodes_of_pages(fresh, false) != std::vector(fresh.count(), node)) return false;
-    std::memcpy(fresh.bytes.data(), &old[at], kHugePage);
+    if (!take_at(pages_.subspan(at, kHugePage), node)) return false;
+    std::memcpy(&pages_[at], &old[at], kHugePage);
   }
   if (!like_->writable && mprotect(pages_.data(), old.size(), PROT_READ) != 0) return false;
   if (mremap(pages_.data(), old.size(), old.size(), MREMAP_MAYMOVE | MREMAP_FIXED, old.data()) ==

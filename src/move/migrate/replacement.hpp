@@ -11,6 +11,9 @@ namespace memferry::detail {
 /// Whether a new mapping can be given all that sets `area` apart. Requires Detail::full.
 [[nodiscard]] bool replaceable(const Area& area);
 
+/// Whether all of `huge_pages` take memory already, and seem to lie elsewhere than on `node`.
+[[nodiscard]] bool worth_replacing(std::span<std::byte> huge_pages, int node);
+
 /// Untouched addresses that prefer one node, and that will stand in for as many in an area.
 class Replacement {
  public:
