@@ -41,10 +41,14 @@ ip link set lo up
 # shellcheck disable=SC1091 # guest.sh writes it
 . /command
 stty -F /dev/ttyS1 -opost
-status=0
-chroot /merged "$@" </dev/null >/dev/ttyS1 2>&1 || status=$?
+# Through a pipe, so that the command sees no terminal.
+{
+  status=0
+  chroot /merged "$@" </dev/null 2>&1 || status=$?
+  echo "$status" >/status
+} | cat >/dev/ttyS1
 # Changing a terminal's mode waits until it has sent everything.
 stty -F /dev/ttyS1 opost
-echo "command ended with $status"
+echo "command ended with $(cat /status)"
 stty opost
 reboot -f

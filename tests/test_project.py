@@ -46,6 +46,7 @@ def test_docstring_examples(name):
         "docs/stream.md",
         "docs/cache.md",
         "docs/copy.md",
+        "docs/migrate.md",
         "docs/arena.md",
         "docs/graph.md",
     ],

@@ -40,6 +40,25 @@ inline std::uint64_t kernel_count(std::string_view name) {
   return count;
 }
 
+/// Leaves about `room` bytes free at a node while it lives. Reserving huge pages is far quicker than filling
+/// them.
+class NearlyFull {
+ public:
+  NearlyFull(int node, std::uint64_t room)
+      : reserved_("/sys/devices/system/node/node" + std::to_string(node) +
+                  "/hugepages/hugepages-2048kB/nr_hugepages") {
+    std::ofstream(reserved_) << 1000;
+    std::uint64_t pages = 0;
+    std::ifstream(reserved_) >> pages;
+    std::ofstream(reserved_) << pages - std::min(pages, room / (2 * MiB));
+  }
+  NearlyFull(const NearlyFull&) = delete;
+  ~NearlyFull() { std::ofstream(reserved_) << 0; }
+
+ private:
+  std::string reserved_;
+};
+
 /// Keeps the calling thread on one CPU while it lives. CPU 0 is on node 0, and CPU 1 on node 1.
 class OnCpu {
  public:

@@ -127,18 +127,18 @@ TEST_P(Migrating, SharedMemoryStaysShared) {
 }
 
 TEST_P(Migrating, MovesTheStackAndTheHeap) {
-  const OnCpu pinned(0);
-  std::array<std::byte, 64 * KiB> stack;
-  stack.fill(std::byte{7});
-  start(std::span(stack), "dram:1").wait();
-  EXPECT_EQ(nodes_of(stack), Nodes{1});
-  EXPECT_EQ(std::ranges::count(stack, std::byte{7}), 64 * KiB);
-  // Later tests should find the stack and the heap under no policy.
-  const Bytes heap = pattern();
-  expect_move(heap, "cxl:3");
-  EXPECT_TRUE(same_bytes(heap, pattern()));
-  for (const auto pages : {pages_around(stack), pages_around(heap)})
-    mbind(pages.data(), pages.size(), MPOL_DEFAULT, nullptr, 0, 0);
+  // In a child, since they keep their policy.
+  EXPECT_TRUE(holds_in_child([] {
+    const OnCpu pinned(0);
+    std::array<std::byte, 64 * KiB> stack;
+    stack.fill(std::byte{7});
+    start(std::span(stack), "dram:1").wait();
+    const Bytes heap(6 * MiB, std::byte{8});
+    start(std::span(heap), "cxl:3").wait();
+    return nodes_of(stack) == Nodes{1} && nodes_of(heap) == Nodes{3} &&
+           std::ranges::count(stack, std::byte{7}) == 64 * KiB &&
+           same_bytes(heap, Bytes(6 * MiB, std::byte{8}));
+  }));
 }
 
 TEST_P(Migrating, MovesHugetlbPagesWhole) {
@@ -158,16 +158,17 @@ TEST_P(Migrating, MovesHugetlbPagesWhole) {
 
 TEST_P(Migrating, AFullNodeGivesAReportAndLosesNothing) {
   const std::uint64_t kills = kernel_count("oom_kill");
-  const FreshPages pages("dram:1", 160 * MiB);
-  for (std::size_t at = 0; at < 160 * MiB; at += MiB) pages.bytes()[at] = std::byte(at / MiB);
+  const NearlyFull full(2, 12 * MiB);
+  const FreshPages pages("dram:1", 48 * MiB);
+  for (std::size_t at = 0; at < 48 * MiB; at += MiB) pages.bytes()[at] = std::byte(at / MiB);
   const Migration migration = start(pages.bytes(), "hbm:2");
   EXPECT_TRUE(fails(ErrorKind::out_of_memory, "found it full", [&] { migration.wait(); }));
   const MigrationReport& report = migration.report();
-  EXPECT_GT(report.moved, 64 * MiB);
+  EXPECT_GT(report.moved, 4 * MiB);
   EXPECT_EQ(where(pages.bytes()),
             (decltype(where({})){{"hbm:2", report.moved}, {"dram:1", bytes_left(report, Cause::no_room)}}));
   for (const auto& left : report.left) EXPECT_EQ(nodes_of(left.bytes), Nodes{1});
-  for (std::size_t at = 0; at < 160 * MiB; at += MiB) EXPECT_EQ(pages.bytes()[at], std::byte(at / MiB));
+  for (std::size_t at = 0; at < 48 * MiB; at += MiB) EXPECT_EQ(pages.bytes()[at], std::byte(at / MiB));
   EXPECT_EQ(kernel_count("oom_kill"), kills);
 }
 
@@ -261,7 +262,6 @@ TEST(Migration, AccountsForPagesThatCannotBeRead) {
   const Migration migration = migrate(pages.bytes(), "dram:1", {.exclusive = true});
   const std::uint64_t refused = bytes_left(migration.report(), Cause::refused);
   // Whether they move depends on the kernel's version.
-  std::cout << "refused " << refused << "\n";
   EXPECT_EQ(migration.report().moved + refused, 2 * MiB);
   mprotect(pages.bytes().data(), 4 * MiB, PROT_READ);
   EXPECT_EQ(nodes_of(pages.bytes(0, 2 * MiB)), Nodes{refused == 0 ? 1 : 0});

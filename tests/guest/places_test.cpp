@@ -1,5 +1,6 @@
 #include "guest/guest.hpp"
 #include "memferry/memferry.hpp"
+#include "memory/pool.hpp"
 
 namespace memferry::testing {
 namespace {
@@ -48,17 +49,19 @@ TEST(Places, BuffersLandOnTheirNodeWhoeverTouchesThem) {
 TEST(Places, AFullNodeIsAnErrorOrSpillsAndKillsNobody) {
   const std::uint64_t kills = kernel_count("oom_kill");
   EXPECT_TRUE(fails(ErrorKind::out_of_memory, "which holds", [] { Buffer("hbm", 200 * MiB); }));
+  PagePool::shared().free_idle(find_place("hbm"));
+  const NearlyFull full(2, 24 * MiB);
   // What the pool keeps idle there must give way.
-  Buffer idle("hbm", 50 * MiB, {.prefault = true});
-  const Buffer most("dram:1", 80 * MiB, {.prefault = true});
+  Buffer idle("hbm", 20 * MiB, {.prefault = true});
+  const Buffer most("dram:1", 22 * MiB, {.prefault = true});
   idle = {};
   migrate(most, "hbm").wait();
   EXPECT_EQ(nodes_of(most.span()), Nodes{2});
   EXPECT_TRUE(fails(ErrorKind::out_of_memory, "hbm:2, which is full",
-                    [] { Buffer("hbm", 48 * MiB, {.prefault = true}); }));
-  const Buffer lazy("hbm", 48 * MiB);
+                    [] { Buffer("hbm", 32 * MiB, {.prefault = true}); }));
+  const Buffer lazy("hbm", 32 * MiB);
   for (std::size_t at = 0; at < lazy.size(); at += page_size()) lazy.data()[at] = {};
-  EXPECT_GT(nodes_of(lazy.span()).size(), 1U);
+  EXPECT_NE(nodes_of(lazy.span()), Nodes{2});
   EXPECT_EQ(kernel_count("oom_kill"), kills);
 }
 

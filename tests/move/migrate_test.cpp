@@ -1,11 +1,31 @@
 // What of migration shows on one node. tests/guest has the rest.
+#include <sys/syscall.h>
+
+#include <cstdarg>
 #include <thread>
 
 #include "memferry/memory/where.hpp"
 #include "move/migrate/replacement.hpp"
 #include "support/files.hpp"
-#include "support/forbid.hpp"
 #include "support/pages.hpp"
+
+namespace {
+enum class Remap { works, fails, unmaps_and_fails };
+std::atomic<Remap> next_remap = Remap::works;
+}  // namespace
+
+// Stands in for libc's, since the kernel fails like this only when it is out of memory.
+extern "C" void* mremap(void* from, std::size_t size, std::size_t new_size, int flags, ...) noexcept {
+  std::va_list more;
+  va_start(more, flags);
+  void* to = (flags & MREMAP_FIXED) != 0 ? va_arg(more, void*) : nullptr;
+  va_end(more);
+  const Remap remap = next_remap.exchange(Remap::works);
+  if (remap == Remap::works)
+    return reinterpret_cast<void*>(syscall(SYS_mremap, from, size, new_size, flags, to));
+  if (remap == Remap::unmaps_and_fails) munmap(to, new_size);
+  return MAP_FAILED;
+}
 
 namespace memferry::testing {
 namespace {
@@ -163,8 +183,12 @@ TEST(Replacement, LeavesTheOldPagesIfItFails) {
   const FreshPages pages("local", bytes);
   EXPECT_FALSE(replace_all(pages, 4000));
   EXPECT_TRUE(same_bytes(pages.bytes(), bytes));
-  EXPECT_TRUE(holds_in_child(
-      [&] { return forbid(SYS_mremap) && !replace_all(pages) && same_bytes(pages.bytes(), bytes); }));
+  for (const Remap failure : {Remap::fails, Remap::unmaps_and_fails}) {
+    next_remap = failure;
+    EXPECT_FALSE(replace_all(pages));
+    EXPECT_EQ(next_remap, Remap::works);
+    EXPECT_TRUE(same_bytes(pages.bytes(), bytes));
+  }
   mprotect(pages.bytes().data(), bytes.size(), PROT_READ | PROT_EXEC);
   EXPECT_FALSE(replace_all(pages));
 }
