@@ -38,3 +38,22 @@ add_peer(MEMKIND PkgConfig::memkind alloc)
 
 find_package(ZLIB REQUIRED)
 target_link_libraries(bench_placement PRIVATE OpenMP::OpenMP_CXX ZLIB::ZLIB)
+
+# These peers are headers alone.
+function(add_header_peer name header)
+  find_path(${name}_folder ${header})
+  if(${name}_folder)
+    add_library(${name}_headers INTERFACE)
+    target_include_directories(${name}_headers SYSTEM INTERFACE ${${name}_folder})
+    add_peer(${name} ${name}_headers ${ARGN})
+  endif()
+endfunction()
+add_header_peer(LOCKFREE boost/lockfree/queue.hpp channel)
+add_header_peer(READERWRITERQUEUE readerwriterqueue/readerwriterqueue.h channel)
+add_header_peer(CONCURRENTQUEUE concurrentqueue/concurrentqueue.h channel)
+add_header_peer(ATOMIC_QUEUE atomic_queue/atomic_queue.h channel)
+pkg_check_modules(zmq QUIET IMPORTED_TARGET libzmq)
+add_peer(ZMQ PkgConfig::zmq channel)
+add_peer(TBB TBB::tbb channel)
+# GCC 12 warns of the null token that ConcurrentQueue would have without memory.
+target_compile_options(bench_channel PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overflow>)

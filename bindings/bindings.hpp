@@ -23,6 +23,7 @@ void bind_move(nb::module_& module);
 void bind_stream(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_graph(nb::module_& module);
+void bind_channel(nb::module_& module);
 void bind_query(nb::module_& module);
 
 /// Releases the GIL for its lifetime.

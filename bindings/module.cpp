@@ -15,5 +15,6 @@ NB_MODULE(_core, module) {
   bind_stream(module);
   bind_cache(module);
   bind_graph(module);
+  bind_channel(module);
   bind_query(module);
 }

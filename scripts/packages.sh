@@ -5,6 +5,7 @@ set -euo pipefail
 case ${1:-} in
   build)
     wanted=(g++ cmake ninja-build pkg-config python3-dev python3-venv libboost-context-dev
+      libatomic-queue-dev libconcurrentqueue-dev libreaderwriterqueue-dev libzmq3-dev
       libhwloc-dev libhwy-dev libjemalloc-dev libmemkind-dev libmimalloc-dev libnuma-dev libpmem2-dev libtbb-dev liburing-dev nlohmann-json3-dev zlib1g-dev)
     ;;
   test) wanted=(libgtest-dev qemu-system-x86 busybox-static e2fsprogs kmod xz-utils) ;;

@@ -45,6 +45,7 @@ def test_docstring_examples(name):
         "docs/query.md",
         "docs/stream.md",
         "docs/cache.md",
+        "docs/channel.md",
         "docs/copy.md",
         "docs/migrate.md",
         "docs/arena.md",

@@ -10,6 +10,7 @@
 #include "memferry/cache/stream.hpp"
 #include "memferry/flow/channel.hpp"
 #include "memferry/flow/graph.hpp"
+#include "memferry/flow/named_channel.hpp"
 #include "memferry/memory/arena.hpp"
 #include "memferry/memory/buffer.hpp"
 #include "memferry/memory/mapping.hpp"

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from memferry.base import trace
     from memferry.cache.entries import Cache, Entry
     from memferry.cache.streams import Stream, stream
+    from memferry.flow.channel import Channel
     from memferry.flow.graph import Graph, kernel
     from memferry.memory import empty, where
     from memferry.move import copy, fill, migrate
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Arena",
     "Cache",
+    "Channel",
     "Entry",
     "Graph",
     "Machine",
@@ -60,6 +62,7 @@ _HOMES = {
     "cache.entries": ["Cache", "Entry"],
     "cache.streams": ["Stream", "stream"],
     "flow.graph": ["Graph", "kernel"],
+    "flow.channel": ["Channel"],
     "query.scan": ["Scan", "scan"],
     "query.duck": ["sql"],
     "query.plan": ["explain"],

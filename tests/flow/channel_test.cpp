@@ -1,9 +1,13 @@
 #include "memferry/flow/channel.hpp"
 
+#include <sys/resource.h>
+
 #include <deque>
+#include <numeric>
 #include <set>
 #include <thread>
 
+#include "memferry/tasks/scheduler.hpp"
 #include "support/support.hpp"
 
 namespace memferry::testing {
@@ -197,6 +201,117 @@ TEST(Channel, MessagesFollowTheConsumerUnlessAPlaceIsNamed) {
     }
     EXPECT_EQ(&place_of(*channel.peek()) == &host_place(), options.place.empty());
   }
+}
+
+// Each producer sends numbers of its own, and each side changes its kind of call at random.
+template <ChannelKind kKind>
+void stress(unsigned producers, unsigned consumers, std::size_t capacity, std::size_t grow_to) {
+  constexpr std::uint32_t kEach = 3000;
+  Channel<std::uint32_t, kKind> channel(capacity, {.grow_to = grow_to});
+  const auto produce = [&](std::uint32_t first) {
+    std::minstd_rand random(first + 1);
+    for (std::uint32_t next = first; next != first + kEach;) {
+      const auto way = random() % 4;
+      if (way == 0) {
+        std::vector<std::uint32_t> batch(std::min<std::uint32_t>(random() % 40, first + kEach - next));
+        std::iota(batch.begin(), batch.end(), next);
+        next += channel.push_batch(batch);
+      } else if (way == 1) {
+        auto slot = channel.reserve();
+        *slot = next++;
+        slot.commit();
+      } else {
+        next += channel.push(next, way == 2 ? kNever : Clock::now() + 5us) ? 1 : 0;
+      }
+      if (random() % 128 == 0) std::this_thread::sleep_for(200us);
+    }
+  };
+  const auto consume = [&](std::vector<std::uint32_t>& got, unsigned seed) {
+    for (std::minstd_rand random(seed); !channel.drained();) {
+      const auto way = random() % 4;
+      if (way == 0) {
+        std::vector<std::uint32_t> batch(1 + random() % 40);
+        batch.resize(channel.pop_batch(batch));
+        got.insert(got.end(), batch.begin(), batch.end());
+      } else if (way == 1) {
+        auto front = channel.peek();
+        if (front) got.push_back(*front);
+        front.release();
+      } else if (const auto number = channel.pop(way == 2 ? kNever : Clock::now() + 5us)) {
+        got.push_back(*number);
+      }
+      if (random() % 128 == 0) std::this_thread::sleep_for(200us);
+    }
+  };
+  std::vector<std::vector<std::uint32_t>> got(consumers);
+  std::vector<std::jthread> receivers, senders;
+  for (unsigned index = 0; index < consumers; ++index)
+    receivers.emplace_back(consume, std::ref(got[index]), index + 7);
+  for (unsigned index = 0; index < producers; ++index) senders.emplace_back(produce, index * kEach);
+  senders.clear();
+  channel.close();
+  receivers.clear();
+
+  std::vector<int> times(producers * kEach);
+  for (const auto& numbers : got) {
+    std::vector<std::uint32_t> least(producers);
+    for (const std::uint32_t number : numbers) {
+      ++times.at(number);
+      ASSERT_GE(number, std::exchange(least[number / kEach], number + 1));
+    }
+  }
+  EXPECT_EQ(std::ranges::count(times, 1), std::ssize(times));
+}
+
+TEST(Channel, ThreadsLoseDoubleAndReorderNothing) {
+  for (const auto& [capacity, grow_to] : {std::pair{2, 0}, {100, 0}, {1, 5000}}) {
+    stress<one_to_one>(1, 1, capacity, grow_to);
+    stress<many_to_one>(3, 1, capacity, grow_to);
+    stress<one_to_many>(1, 3, capacity, grow_to);
+    stress<many_to_many>(3, 3, capacity, grow_to);
+  }
+}
+
+TEST(Channel, ALoneMessageIsAnsweredAndCloseWakesEveryone) {
+  Shared requests(1000), replies(1000);
+  std::vector<std::jthread> workers(4);
+  for (std::jthread& worker : workers) {
+    worker = std::jthread([&] {
+      while (auto request = requests.pop()) replies.push(std::move(*request));
+    });
+  }
+  for (int number = 0; number < 200; ++number) {
+    if (number % 10 == 0) std::this_thread::sleep_for(300us);
+    requests.push(Counted(number));
+    EXPECT_EQ(*replies.pop().value().value, number);
+  }
+  requests.close();
+}
+
+TEST(Channel, TasksThatWaitFreeTheOnlyWorker) {
+  Scheduler scheduler({.workers = 1});
+  Channel<int> numbers(2);
+  auto sum = scheduler.spawn([&] {
+    int total = 0;
+    while (const auto number = numbers.pop()) total += *number;
+    return total;
+  });
+  auto producer = scheduler.spawn([&] {
+    for (int number = 1; number <= 100; ++number) numbers.push(number);
+    numbers.close();
+  });
+  EXPECT_EQ(sum.get(), 5050);
+  producer.get();
+}
+
+TEST(Channel, AThreadThatWaitsSleeps) {
+  Channel<int> channel(1);
+  rusage before{}, after{};
+  getrusage(RUSAGE_THREAD, &before);
+  EXPECT_FALSE(channel.pop(Clock::now() + 200ms));
+  getrusage(RUSAGE_THREAD, &after);
+  EXPECT_GE(after.ru_nvcsw - before.ru_nvcsw, 1);
+  EXPECT_LE(after.ru_nvcsw - before.ru_nvcsw, 10);
 }
 
 }  // namespace channel_test

@@ -54,7 +54,7 @@ class Channel {
   [[nodiscard]] bool try_push(T&& message) { return send(std::move(message), detail::kAtOnce); }
 
   /// Waits for a message. Returns nothing if the channel is drained or time is up.
-  std::optional<T> pop(Deadline deadline = kNever) {
+  [[gnu::always_inline]] std::optional<T> pop(Deadline deadline = kNever) {
     if (!begin_receiving(deadline)) return std::nullopt;
     Receiving receiving{*this};
     return receiving.take();
@@ -70,11 +70,8 @@ class Channel {
     while (done < all.size() && begin_sending(deadline)) {
       const Sending sending{*this};
       do {
-        const std::size_t count = std::min(ring_.room(), all.size() - done);
-        by_groups(count, [&](std::size_t n) { std::uninitialized_move_n(&all[done], n, ring_.back()); });
-        ring_.publish(count);
-        done += count;
-      } while (done < all.size() && (ring_.has_known_room() || ring_.find_room()));
+        done += ring_.put_some(&all[done], all.size() - done);
+      } while (done < all.size() && (ring_.has_known_room() || ring_.find_room(deadline)));
     }
     return done;
   }
@@ -89,10 +86,7 @@ class Channel {
     const Receiving receiving{*this};
     std::size_t done = 0;
     do {
-      const std::size_t count = std::min(ring_.messages(), into.size() - done);
-      by_groups(count, [&, from = ring_.front()](std::size_t n) { move_apart(from, n, &into[done]); });
-      ring_.consume(count);
-      done += count;
+      done += ring_.take_some(&into[done], into.size() - done);
     } while (done < into.size() && ring_.has_messages());
     return done;
   }
@@ -151,7 +145,7 @@ class Channel {
     /// Sends the message, if there is one, and leaves this empty.
     void commit() noexcept {
       if (std::exchange(message_, nullptr) == nullptr) return;
-      channel_->ring_.publish(1);
+      channel_->ring_.publish();
       std::exchange(channel_, nullptr)->end_sending();
     }
 
@@ -177,7 +171,7 @@ class Channel {
     /// Destroys the message, if there is one, frees its slot and leaves this empty.
     void release() noexcept {
       if (channel_ == nullptr) return;
-      channel_->ring_.consume(1);
+      channel_->ring_.consume();
       std::exchange(channel_, nullptr)->end_receiving();
     }
 
@@ -195,7 +189,7 @@ class Channel {
       kKind == ChannelKind::one_to_many || kKind == ChannelKind::many_to_many;
 
   struct Sending {
-    ~Sending() {
+    [[gnu::always_inline]] ~Sending() {
       if (!keep_turn) channel.end_sending();
     }
     Channel& channel;
@@ -203,12 +197,12 @@ class Channel {
   };
 
   struct Receiving {
-    ~Receiving() {
-      if (taken) channel.ring_.consume(1);
+    [[gnu::always_inline]] ~Receiving() {
+      if (taken) channel.ring_.consume();
       channel.end_receiving();
     }
     // The message stays if its move throws.
-    std::optional<T> take() {
+    [[gnu::always_inline]] std::optional<T> take() {
       std::optional<T> message(std::in_place, std::move(*channel.ring_.front()));
       taken = true;
       return message;
@@ -217,27 +211,16 @@ class Channel {
     bool taken = false;
   };
 
-  // A count that the compiler knows makes a whole group's copy a few instructions.
-  template <class Copy>
-  static void by_groups(std::size_t count, Copy copy) {
-    count == Ring::kSlots ? copy(Ring::kSlots) : copy(count);
-  }
-
-  static void move_apart(T* __restrict from, std::size_t count, T* __restrict to) {
-    for (std::size_t at = 0; at < count; ++at) to[at] = std::move(from[at]);
-  }
-
   template <class Message>
-  bool send(Message&& message, Deadline deadline) {
+  [[gnu::always_inline]] bool send(Message&& message, Deadline deadline) {
     if (!begin_sending(deadline)) return false;
     const Sending sending{*this};
-    std::construct_at(ring_.back(), std::forward<Message>(message));
-    ring_.publish(1);
+    ring_.put(std::forward<Message>(message));
     return true;
   }
 
   // If true, the caller has the producers' turn and room for a message.
-  bool begin_sending(Deadline deadline) {
+  [[gnu::always_inline]] bool begin_sending(Deadline deadline) {
     const bool has_turn = send_turn_.try_take();
     if (has_turn && !closed() && ring_.has_known_room()) [[likely]] {
       return true;
@@ -252,7 +235,7 @@ class Channel {
       if (!std::exchange(has_turn, false) && !send_turn_.take(deadline)) return true;
       Sending sending{*this};
       if (closed()) return true;
-      sending.keep_turn = found = ring_.find_room();
+      sending.keep_turn = found = ring_.find_room(deadline);
       if (!found) streak = ring_.end_sending_streak();
       return found;
     };
@@ -261,13 +244,13 @@ class Channel {
   }
 
   // Even with nothing sent, a consumer may be waiting for the turn to be free after a close.
-  void end_sending() noexcept {
+  [[gnu::always_inline]] void end_sending() noexcept {
     send_turn_.give_back();
     consumers_.notify();
   }
 
   // If true, the caller has the consumers' turn and a message.
-  bool begin_receiving(Deadline deadline) {
+  [[gnu::always_inline]] bool begin_receiving(Deadline deadline) {
     const bool has_turn = receive_turn_.try_take();
     if (has_turn && ring_.has_messages()) [[likely]] {
       return true;
@@ -291,7 +274,7 @@ class Channel {
     return found;
   }
 
-  void end_receiving() noexcept {
+  [[gnu::always_inline]] void end_receiving() noexcept {
     receive_turn_.give_back();
     producers_.notify();
   }

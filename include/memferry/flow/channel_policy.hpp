@@ -27,16 +27,24 @@ struct ChannelPolicy {
   static constexpr std::uint32_t kFencesAfterSleep = 256;
 
   /// As memferry::park and memferry::wake.
-  static void park(const ParkWord& word, std::uint32_t expected, Deadline deadline);
+  static void park(const ParkWord& word, std::uint32_t expected, Deadline deadline) {
+    memferry::park(word, expected, deadline);
+  }
   static void wake(const ParkWord& word, int count) noexcept { memferry::wake(word, count); }
 
   [[nodiscard]] static Deadline now() noexcept { return Clock::now(); }
 
+  /// Leaves the other side alone for about the time of `messages`, and at most a microsecond or two.
+  /// Each look at what the other side writes takes that cache line from it.
+  static void stand_back(std::uint64_t messages) noexcept;
+
+  /// The streak of a wait for a turn, which another core is about to give back. Even a task spins for that.
+  static constexpr std::uint64_t kContended = UINT64_MAX;
+
   /// Passes the time between the looks of one wait, before it sleeps.
   class Spinner {
    public:
-    /// `streak` counts the messages since the last wait. A long streak delays the next look by up to a
-    /// microsecond or two, since each look takes from the other side the line that it is writing.
+    /// `streak` counts the messages since the last wait. The first pause stands back for as many.
     explicit Spinner(std::uint64_t streak) noexcept : streak_(streak) {}
 
     /// Pauses and returns true, or returns false if it is time to sleep.
@@ -47,6 +55,9 @@ struct ChannelPolicy {
     unsigned pauses_ = 0;
     Deadline until_{};
   };
+
+  /// How far each side prefetches.
+  static constexpr std::size_t kLinesReadAhead = 16, kLinesWriteAhead = 16;
 
   static void prefetch_to_read(const void* line) noexcept { __builtin_prefetch(line); }
   static void prefetch_to_write(const void* line) noexcept {

@@ -6,6 +6,7 @@
 /// only when its *credit*, the room that it knows of, runs out.
 #pragma once
 
+#include <cstring>
 #include <new>
 #include <utility>
 
@@ -40,7 +41,7 @@ class Ring {
 
   ~Ring() {
     if constexpr (!std::is_trivially_destructible_v<T>) {
-      while (has_messages()) consume(messages());
+      while (has_messages()) consume();
     }
   }
 
@@ -56,7 +57,7 @@ class Ring {
   // The producer's side.
 
   /// Whether there is room that takes no news from the consumer and no new chunk.
-  [[nodiscard]] bool has_known_room() noexcept {
+  [[nodiscard, gnu::always_inline]] bool has_known_room() noexcept {
     const std::uint64_t sent = in_.position();
     if (sent != in_.limit) [[likely]] {
       return true;
@@ -64,14 +65,15 @@ class Ring {
     if (sent + kSlots > in_.credit || sent != in_.group_end || in_.last - in_.group < 2) return false;
     in_.step();
     in_.limit = in_.group_end;
-    if (in_.credit - sent > (kWriteAhead + 1) * kSlots) Policy::prefetch_to_write(in_.ahead(kWriteAhead));
+    if (in_.credit - sent > (kWriteAhead + 1) * kSlots)
+      Policy::prefetch_to_write(ahead(in_.group, kWriteAhead));
     return true;
   }
 
   /// Throws if a chunk is needed and cannot be had.
-  [[nodiscard]] bool find_room() {
+  [[nodiscard]] bool find_room(Deadline deadline) {
     const std::uint64_t sent = in_.position();
-    if (sent == in_.credit) in_.credit = received_.load(std::memory_order_acquire) + capacity();
+    if (sent == in_.credit) renew_credit(sent, deadline);
     if (sent == in_.credit) return false;
     if (sent == in_.group_end) {
       if (in_.group + 1 == in_.last) settle_next_chunk(sent);
@@ -81,23 +83,43 @@ class Ring {
     return true;
   }
 
-  /// The free slots in a row, once either call above was true.
-  [[nodiscard]] std::size_t room() const noexcept { return in_.limit - in_.position(); }
-  [[nodiscard]] T* back() const noexcept { return in_.slot(); }
+  /// The next free slot. It and the three calls below require that either call above was true.
+  [[nodiscard]] T* back() const noexcept { return in_.slot(in_.position()); }
 
-  /// Hands over the `count` messages that were constructed at back().
-  void publish(std::size_t count) noexcept {
-    Policy::wrote(back(), count * sizeof(T));
-    const std::uint64_t sent = in_.position() + count;
-    in_.group->stamp.store(static_cast<std::uint32_t>(sent), std::memory_order_release);
-    in_.count.store(sent, std::memory_order_release);
+  /// Hands over the message that was constructed at back().
+  [[gnu::always_inline]] void publish() noexcept { publish(in_.position(), 1); }
+
+  template <class Message>
+  [[gnu::always_inline]] void put(Message&& message) {
+    const std::uint64_t sent = in_.position();
+    std::construct_at(in_.slot(sent), std::forward<Message>(message));
+    publish(sent, 1);
+  }
+
+  /// Moves in some of the `most` messages at `from`, at least one, and returns how many.
+  template <class Message>
+  std::size_t put_some(Message* from, std::size_t most) {
+    const std::uint64_t sent = in_.position();
+    if constexpr (kCopiesLines && std::is_same_v<const Message, const T>) {
+      const std::size_t count = std::min<std::size_t>(in_.limit - sent, most);
+      copy_few(from, count, in_.slot(sent));
+      publish(sent, count);
+      if (sent + count != in_.group_end || in_.group == in_.last) return count;
+      const std::uint64_t room = in_.credit - in_.group_end;
+      const auto groups =
+          std::min<std::size_t>(std::min(room, most - count) / kSlots, in_.last - in_.group - 1);
+      return count + put_groups(from + count, groups, room >= (groups + kWriteAhead) * kSlots);
+    } else {
+      put(std::move(*from));
+      return 1;
+    }
   }
 
   [[nodiscard]] std::uint64_t end_sending_streak() noexcept { return in_.end_streak(); }
 
   // The consumer's side.
 
-  [[nodiscard]] bool has_messages() noexcept {
+  [[nodiscard, gnu::always_inline]] bool has_messages() noexcept {
     const std::uint64_t received = out_.position();
     if (received != out_.limit) [[likely]] {
       return true;
@@ -113,22 +135,36 @@ class Ring {
     const auto fresh = static_cast<std::int32_t>(stamp - static_cast<std::uint32_t>(received));
     if (fresh <= 0) return false;
     // A whole group at once suggests that the producer is well ahead.
-    if (fresh == kSlots) Policy::prefetch_to_read(out_.ahead(kReadAhead));
+    if (fresh == kSlots) Policy::prefetch_to_read(ahead(out_.group, kReadAhead));
     out_.limit = received + fresh;
     return true;
   }
 
-  /// The messages in a row, once has_messages() was true.
-  [[nodiscard]] std::size_t messages() const noexcept { return out_.limit - out_.position(); }
-  [[nodiscard]] T* front() const noexcept { return std::launder(out_.slot()); }
+  /// The next message. It and the two calls below require that has_messages() was true.
+  [[nodiscard]] T* front() const noexcept { return std::launder(out_.slot(out_.position())); }
 
-  /// Destroys `count` messages at front() and frees their slots.
-  void consume(std::size_t count) noexcept {
-    Policy::read(front(), count * sizeof(T));
-    std::destroy_n(front(), count);
-    const std::uint64_t received = out_.position() + count;
-    out_.count.store(received, std::memory_order_relaxed);
-    received_.store(received, std::memory_order_release);
+  /// Destroys that message and frees its slot.
+  [[gnu::always_inline]] void consume() noexcept {
+    const std::uint64_t received = out_.position();
+    std::destroy_at(std::launder(out_.slot(received)));
+    free(received, 1);
+  }
+
+  /// Moves out at least one message and at most `most`, and returns how many.
+  std::size_t take_some(T* to, std::size_t most) {
+    if constexpr (kCopiesLines) {
+      const std::uint64_t received = out_.position();
+      const std::size_t count = std::min<std::size_t>(out_.limit - received, most);
+      copy_few(out_.slot(received), count, to);
+      free(received, count);
+      if (received + count != out_.group_end) return count;
+      return count +
+             take_groups(to + count, std::min<std::size_t>((most - count) / kSlots, out_.last - out_.group));
+    } else {
+      *to = std::move(*front());
+      consume();
+      return 1;
+    }
   }
 
   [[nodiscard]] std::uint64_t end_receiving_streak() noexcept { return out_.end_streak(); }
@@ -144,15 +180,19 @@ class Ring {
   };
   static_assert(alignof(Group) <= 4096, "a channel's storage is aligned to pages, and no further");
 
+  static constexpr bool kCopiesLines = std::is_trivially_copyable_v<T>;
+
   // In groups.
-  static constexpr std::size_t kReadAhead = std::max<std::size_t>(1, 8 * kLine / sizeof(Group));
-  static constexpr std::size_t kWriteAhead = std::max<std::size_t>(1, 8 * kLine / sizeof(Group));
+  static constexpr std::size_t kReadAhead =
+      std::max<std::size_t>(1, Policy::kLinesReadAhead* kLine / sizeof(Group));
+  static constexpr std::size_t kWriteAhead =
+      std::max<std::size_t>(1, Policy::kLinesWriteAhead* kLine / sizeof(Group));
 
   // Where one side is. All positions are counts of messages since the start.
   struct alignas(kApart) Cursor {
-    Atomic<std::uint64_t> count{0};
-    std::uint64_t limit = 0;    // It may go this far with no further look.
-    std::uintptr_t origin = 0;  // Where message 0 would lie, if the group reached back that far.
+    std::atomic<std::uint64_t> count{0};  // The other side never reads it, but size() may.
+    std::uint64_t limit = 0;              // It may go this far with no further look.
+    std::uintptr_t origin = 0;            // Where message 0 would lie, if the group reached back that far.
     Group* group = nullptr;
     std::uint64_t group_end = 0;
     Group* last = nullptr;
@@ -161,18 +201,22 @@ class Ring {
     std::uint64_t streak_start = 0;
 
     [[nodiscard]] std::uint64_t position() const noexcept { return count.load(std::memory_order_relaxed); }
-    [[nodiscard]] T* slot() const noexcept { return reinterpret_cast<T*>(origin + position() * sizeof(T)); }
-
-    [[nodiscard]] const void* ahead(std::size_t groups) const noexcept {
-      return reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(group) + groups * sizeof(Group));
+    [[nodiscard]] T* slot(std::uint64_t at) const noexcept {
+      return reinterpret_cast<T*>(origin + at * sizeof(T));
     }
 
-    void move_to(Group* next) noexcept {
+    [[gnu::always_inline]] void move_to(Group* next) noexcept {
       group = next;
       origin = reinterpret_cast<std::uintptr_t>(next) - group_end * sizeof(T);
       group_end += kSlots;
     }
-    void step() noexcept { move_to(group + 1); }
+    [[gnu::always_inline]] void step() noexcept { move_to(group + 1); }
+    // Puts it at the end of the group that lies `groups` on.
+    void skip(std::size_t groups) noexcept {
+      group_end += groups * kSlots - kSlots;
+      move_to(group + groups);
+      limit = group_end;
+    }
     void enter(Chunk& next) noexcept {
       chunk = &next;
       last = reinterpret_cast<Group*>(next.end) - 1;
@@ -183,10 +227,77 @@ class Ring {
     std::uint64_t end_streak() noexcept { return position() - std::exchange(streak_start, position()); }
   };
 
+  // It may lie past the chunk, which does a prefetch no harm.
+  static const void* ahead(const Group* group, std::size_t groups) noexcept {
+    return reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(group) + groups * sizeof(Group));
+  }
+
+  // A call of memcpy would cost more than copying part of a group does.
+  static void copy_few(const T* from, std::size_t count, T* to) noexcept {
+    for (std::size_t at = 0; at < kSlots && at < count; ++at) {
+      std::memcpy(static_cast<void*>(to + at), from + at, sizeof(T));
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+    }
+  }
+
+  [[gnu::always_inline]] void publish(std::uint64_t sent, std::size_t count) noexcept {
+    Policy::wrote(in_.slot(sent), count * sizeof(T));
+    in_.group->stamp.store(static_cast<std::uint32_t>(sent + count), std::memory_order_release);
+    in_.count.store(sent + count, std::memory_order_release);
+  }
+
+  [[gnu::always_inline]] void free(std::uint64_t received, std::size_t count) noexcept {
+    Policy::read(out_.slot(received), count * sizeof(T));
+    out_.count.store(received + count, std::memory_order_relaxed);
+    received_.store(received + count, std::memory_order_release);
+  }
+
+  std::size_t put_groups(const T* from, std::size_t groups, bool prefetch) noexcept {
+    std::uint64_t sent = in_.group_end;
+    for (Group *group = in_.group, *const last = group + groups; group != last; from += kSlots) {
+      ++group;
+      if (prefetch) Policy::prefetch_to_write(ahead(group, kWriteAhead));
+      std::memcpy(group->slots, from, sizeof group->slots);
+      Policy::wrote(group->slots, sizeof group->slots);
+      group->stamp.store(static_cast<std::uint32_t>(sent += kSlots), std::memory_order_release);
+    }
+    in_.skip(groups);
+    in_.count.store(sent, std::memory_order_release);
+    return groups * kSlots;
+  }
+
+  // Stops before a group that is not full.
+  std::size_t take_groups(T* to, std::size_t most) noexcept {
+    std::uint64_t received = out_.group_end;
+    std::size_t groups = 0;
+    for (const Group* group = out_.group + 1; groups != most; ++groups, ++group, to += kSlots) {
+      if (group->stamp.load(std::memory_order_acquire) != static_cast<std::uint32_t>(received + kSlots))
+        break;
+      Policy::prefetch_to_read(ahead(group, kReadAhead));
+      std::memcpy(static_cast<void*>(to), group->slots, sizeof group->slots);
+      Policy::read(group->slots, sizeof group->slots);
+      received += kSlots;
+    }
+    out_.skip(groups);
+    out_.count.store(received, std::memory_order_relaxed);
+    received_.store(received, std::memory_order_release);
+    return groups * kSlots;
+  }
+
   static void clear_stamps(const Chunk& chunk, std::uint64_t sent) noexcept {
     for (std::byte* at = chunk.begin; at != chunk.end; at += sizeof(Group)) {
       std::construct_at(&reinterpret_cast<Group*>(at)->stamp, static_cast<std::uint32_t>(sent));
     }
+  }
+
+  void renew_credit(std::uint64_t sent, Deadline deadline) noexcept {
+    in_.credit = received_.load(std::memory_order_acquire) + capacity();
+    const std::uint64_t gain = in_.credit - sent;
+    // Asking stalls the consumer. A producer that asked for every few slots would keep it slow and the ring
+    // full.
+    if (gain == 0 || gain >= capacity() / 4 || deadline == kAtOnce) return;
+    Policy::stand_back(capacity() / 2);
+    in_.credit = received_.load(std::memory_order_acquire) + capacity();
   }
 
   void settle_next_chunk(std::uint64_t sent) {

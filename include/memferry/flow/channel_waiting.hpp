@@ -24,7 +24,7 @@ template <class Policy>
 class Sleepers {
  public:
   /// Call it after each change that may make the condition true.
-  void notify() noexcept {
+  [[gnu::always_inline]] void notify() noexcept {
     Policy::light_fence();
     if ((state_.load(std::memory_order_relaxed) & (kAsleep | kWakersFence)) != 0) [[unlikely]] {
       fence_and_wake(false);
@@ -80,13 +80,12 @@ class Sleepers {
     do {
       after = (before + kOneFence) & ~kAsleep;
       const bool calm = (before & kAsleep) == 0 && after / kOneFence % Policy::kFencesAfterSleep == 0;
-      if (calm && has_heavy_fence_) after &= ~kWakersFence;
+      if (calm && Policy::has_heavy_fence()) after &= ~kWakersFence;
     } while (!state_.compare_exchange_strong(before, after));
     if (regardless || (before & kAsleep) != 0) Policy::wake(state_, 1);
   }
 
-  const bool has_heavy_fence_ = Policy::has_heavy_fence();
-  typename Policy::template Atomic<std::uint32_t> state_{has_heavy_fence_ ? 0 : kWakersFence};
+  typename Policy::template Atomic<std::uint32_t> state_{Policy::has_heavy_fence() ? 0 : kWakersFence};
   typename Policy::template Atomic<std::int32_t> count_{0};
 };
 
@@ -110,11 +109,9 @@ class alignas(kApart) Turn<Policy, true> {
   bool take(Deadline deadline) {
     if (try_take()) return true;
     const auto got_it = [this] { return taken_.load(std::memory_order_relaxed) == 0 && try_take(); };
-    // Standing well back lets the holder send many messages before the line moves.
-    constexpr std::uint64_t kLongStreak = 1 << 20;
     while (lent_.load(std::memory_order_relaxed) == 0 || !Sleepers<Policy>::has_passed(deadline)) {
       const Deadline look_again = std::max(deadline, Policy::now() + std::chrono::milliseconds(1));
-      if (waiting_.wait(got_it, look_again, kLongStreak)) return true;
+      if (waiting_.wait(got_it, look_again, Policy::kContended)) return true;
     }
     return false;
   }
@@ -122,7 +119,7 @@ class alignas(kApart) Turn<Policy, true> {
   /// Says that the program holds the turn, for as long as it likes.
   void lend() noexcept { lent_.store(1, std::memory_order_relaxed); }
 
-  void give_back() noexcept {
+  [[gnu::always_inline]] void give_back() noexcept {
     if (lent_.load(std::memory_order_relaxed) != 0) lent_.store(0, std::memory_order_relaxed);
     taken_.store(0, std::memory_order_release);
     waiting_.notify();

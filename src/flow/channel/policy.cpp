@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "memferry/flow/channel_policy.hpp"
 #include "memferry/topology/machine.hpp"
@@ -21,11 +22,23 @@ constexpr unsigned kQuickPauses = 48;
 // go on finding each other asleep.
 constexpr microseconds kYieldingTime{50};
 
-// After a sleep or a yield this long, yielding is not worth trying for a while.
+// A yield this long let another thread run.
+constexpr microseconds kSwitch{2};
+
+// After a yield this long, yielding is not worth trying for a while.
 constexpr microseconds kLongAbsence{500};
 
-// Tasks never use it, so it is not held across a switch of threads.
+thread_local bool shares_core = false;
 thread_local Deadline no_yield_before{};
+
+// Whether the other side may be waiting for this very core.
+bool spinning_is_harmful() noexcept { return shares_core || has_thread_parker(); }
+
+unsigned pause_for(std::uint64_t messages) noexcept {
+  const auto count = static_cast<unsigned>(std::clamp<std::uint64_t>(messages / 4, 1, kQuickPauses));
+  for (unsigned done = 0; done < count; ++done) relax();
+  return count;
+}
 
 }  // namespace
 
@@ -42,28 +55,29 @@ void ChannelPolicy::heavy_fence() noexcept {
   }
 }
 
-void ChannelPolicy::park(const ParkWord& word, std::uint32_t expected, Deadline deadline) {
-  memferry::park(word, expected, deadline);
-}
-
 const Place& ChannelPolicy::local_place() noexcept { return Machine::current().find("local"); }
 
+void ChannelPolicy::stand_back(std::uint64_t messages) noexcept {
+  if (!spinning_is_harmful()) pause_for(messages);
+}
+
 bool ChannelPolicy::Spinner::pause(Deadline deadline) noexcept {
-  if (pauses_ == 0 && has_thread_parker()) return false;
+  if (pauses_ == 0 && streak_ != kContended && spinning_is_harmful()) pauses_ = kQuickPauses;
   if (pauses_ < kQuickPauses) {
-    const auto count = pauses_ == 0 ? std::clamp<std::uint64_t>(streak_ / 4, 1, kQuickPauses) : 1;
-    for (unsigned done = 0; done < count; ++done) relax();
-    pauses_ += count;
+    pauses_ += pause_for(std::exchange(streak_, 0));
     return true;
   }
+  if (has_thread_parker()) return false;
   const Deadline now = Clock::now();
   if (until_ == Deadline{}) until_ = std::min(deadline, now + kYieldingTime);
+  shares_core = false;
   if (now >= until_ || now < no_yield_before) return false;
   sched_yield();
+  const Clock::duration away = Clock::now() - now;
+  shares_core = away > kSwitch;
   // A thread that never waits has had a whole time slice. A sleeper would have been let in ahead of it.
-  if (const auto away = Clock::now() - now; away > kLongAbsence) {
+  if (away > kLongAbsence)
     no_yield_before = now + std::min<Clock::duration>(20 * away, std::chrono::milliseconds(100));
-  }
   return true;
 }
 

@@ -25,6 +25,7 @@ NAMES = (
     "qdp",
     "tiers",
     "stencil",
+    "channel",
     "flow",
     "alloc",
     "tasks",
