@@ -2,6 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 
+# So the tests' build finds the library's objects from the wheel's.
+export CMAKE_CXX_COMPILER_LAUNCHER := ccache
+export CCACHE_DIR := $(CURDIR)/build/ccache
+export CCACHE_BASEDIR := $(CURDIR)
+
 # Folders too, so that removing a file counts as a change.
 SOURCES := $(shell find include src bindings bench python cmake -name __pycache__ -prune -o -print) \
            CMakeLists.txt pyproject.toml

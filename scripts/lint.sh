@@ -9,8 +9,8 @@ cd "$(dirname "$0")/.."
 git ls-files '*.sh' .ci/run | xargs shellcheck
 git ls-files '*.cpp' '*.hpp' | xargs clang-format --dry-run -Werror
 
-# This preset has every source file, the bindings too, in one unit for each folder.
-cmake --preset asan >/dev/null
-sed -n 's/^ *"file": "\(.*\)",\?$/\1/p' build/asan/compile_commands.json | grep -v nanobind-static |
-  xargs -d '\n' -P "$(nproc)" -n 1 clang-tidy --quiet -p build/asan --config-file=.clang-tidy \
+# From version 22 clang-tidy passes over system headers, which makes it three times as fast.
+cmake --preset lint >/dev/null
+sed -n 's/^ *"file": "\(.*\)",\?$/\1/p' build/lint/compile_commands.json | grep -v nanobind-static |
+  xargs -d '\n' -P "$(nproc)" -n 1 clang-tidy-22 --quiet -p build/lint --config-file=.clang-tidy \
     --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics

@@ -76,6 +76,7 @@ TEST(Arenas, MigrateWhileAThreadAllocatesAndWrites) {
   migrate(arena, "cxl").wait();
   writer = {};
   const std::pmr::string later(40 * MiB, 'l', &arena);
+  EXPECT_EQ(nodes_of(later.data(), later.size()), Nodes{3});
   EXPECT_EQ(where(arena).size(), 1U);
   EXPECT_GE(where(arena)["cxl:3"], 60 * MiB);
   EXPECT_EQ(nodes_of(staying.data(), staying.size()), Nodes{0});

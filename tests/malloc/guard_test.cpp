@@ -72,13 +72,10 @@ TEST(Guard, TakesEveryWayToAllocate) {
 
 TEST(Guard, ReallocCarriesBytesInAndOut) {
   Arena arena("local");
-  char* text = strdup("the same text");
-  {
-    const PlaceGuard on(arena);
-    text = static_cast<char*>(realloc(text, 5000));
-  }
-  EXPECT_EQ(heap_of(text), arena.heap());
-  text = static_cast<char*>(realloc(text, 20));
+  void* outside = strdup("the same text");
+  void* inside = (PlaceGuard(arena), realloc(outside, 5000));
+  EXPECT_EQ(heap_of(inside), arena.heap());
+  auto* text = static_cast<char*>(realloc(inside, 20));
   EXPECT_EQ(heap_of(text), 0);
   EXPECT_STREQ(text, "the same text");
   EXPECT_EQ(arena.statistics().used, 0U);

@@ -60,6 +60,7 @@ class Arena final : public std::pmr::memory_resource {
   [[nodiscard]] static Arena& at(const Place& place, WhenFull when_full = WhenFull::fail);
 
   /// Throws a std::bad_alloc that says what is full. `alignment` is a power of two up to 16 MiB.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): the same, without the virtual call.
   [[nodiscard]] void* allocate(std::size_t size, std::size_t alignment = alignof(std::max_align_t)) {
     size = std::max(size, detail::kPlainAlignment);
     void* block = alignment <= detail::kPlainAlignment ? detail::take_block(heap_, size) : nullptr;
