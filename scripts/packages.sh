@@ -4,13 +4,11 @@ set -euo pipefail
 
 case ${1:-} in
   build)
-<<<<<<< Updated upstream
-    wanted=(g++ cmake ninja-build pkg-config python3-dev python3-venv libboost-context-dev
-      libatomic-queue-dev libconcurrentqueue-dev libreaderwriterqueue-dev libzmq3-dev
-=======
-    wanted=(g++ ccache cmake ninja-build pkg-config python3-dev python3-venv libboost-context-dev
->>>>>>> Stashed changes
-      libhwloc-dev libhwy-dev libjemalloc-dev libmemkind-dev libmimalloc-dev libnuma-dev libpmem2-dev libtbb-dev liburing-dev nlohmann-json3-dev zlib1g-dev)
+    wanted=(g++ ccache cmake ninja-build pkg-config python3-dev python3-venv libboost-context-dev libhwloc-dev
+      libhwy-dev libmimalloc-dev libnuma-dev libpmem2-dev liburing-dev nlohmann-json3-dev)
+    # For the benches.
+    wanted+=(libatomic-queue-dev libconcurrentqueue-dev libjemalloc-dev libmemkind-dev libreaderwriterqueue-dev
+      libtbb-dev libzmq3-dev zlib1g-dev)
     ;;
   test) wanted=(libgtest-dev qemu-system-x86 busybox-static e2fsprogs kmod xz-utils) ;;
   lint) wanted=(git clang-format clang-tidy-22 libomp-22-dev shellcheck) ;;

@@ -208,6 +208,7 @@ void Router::run(Batch work, EngineSet allowed, const Done& done) noexcept {
   run(std::move(rest), allowed, both);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a relay always has an owner, so shared_from_this cannot throw.
 void Router::run_between_two_places(Batch work, EngineSet allowed, const Done& done) noexcept {
   if (work.stop.stop_requested()) return done(cancelled_error());
   const auto [dst, src] = places_of(work.transfers.front());
