@@ -66,7 +66,7 @@ std::optional<detail::Pacer> make_pacer(const std::vector<TileSource>& sources,
 }  // namespace
 
 // A load passes from ahead_ to current_ to stores_. Invariants:
-//  - Together they hold at most Schedule::slots() loads, counting one for the consumer's previous tile.
+//  - Together they hold at most TileSchedule::slots() loads, counting one for the consumer's previous tile.
 //  - A store starts only when every load that reads its rows as a halo has ended.
 class ArrayStream::Pipeline {
  public:
@@ -286,7 +286,7 @@ class ArrayStream::Pipeline {
   const unsigned cores_ = cores_of_this_thread();
   const unsigned fixed_threads_;
   std::optional<detail::Pacer> pacer_;
-  const Schedule schedule_;
+  const TileSchedule schedule_;
   const std::uint32_t forks_ = fork_count();
   Lookahead lookahead_;
   StreamStats stats_;

@@ -45,7 +45,7 @@ std::vector<Rows> split_runs(const std::vector<Rows>& runs, std::uint64_t longes
 
 }  // namespace
 
-Schedule::Schedule(std::span<const TileSource> sources, StreamOptions options)
+TileSchedule::TileSchedule(std::span<const TileSource> sources, StreamOptions options)
     : order_(std::move(options.order)),
       array_rows_(sources.front().array().shape[0]),
       halo_(std::min(options.halo, array_rows_)) {
@@ -54,7 +54,7 @@ Schedule::Schedule(std::span<const TileSource> sources, StreamOptions options)
   fit_budget(sources, options);
 }
 
-void Schedule::check_order(bool writes_back) const {
+void TileSchedule::check_order(bool writes_back) const {
   if (std::holds_alternative<std::monostate>(order_)) return;
   if (halo_ != 0 && (writes_back || row_numbers() != nullptr)) {
     throw Error::invalid("with an order, a halo needs slices and no write_back");
@@ -83,7 +83,7 @@ void Schedule::check_order(bool writes_back) const {
   }
 }
 
-void Schedule::fit_budget(std::span<const TileSource> sources, const StreamOptions& options) {
+void TileSchedule::fit_budget(std::span<const TileSource> sources, const StreamOptions& options) {
   const auto cost = [&](std::uint64_t interior_rows) {
     const std::uint64_t rows = halo_ == 0 ? interior_rows : std::min(interior_rows + 2 * halo_, array_rows_);
     TileSource::Cost sum{};
@@ -137,25 +137,25 @@ void Schedule::fit_budget(std::span<const TileSource> sources, const StreamOptio
   loads_before_store_ = loads_before_store(load_rows_);
 }
 
-std::uint64_t Schedule::load_count() const noexcept {
+std::uint64_t TileSchedule::load_count() const noexcept {
   return runs() != nullptr ? runs()->size() : divide_up(length(), load_rows_);
 }
 
-std::uint64_t Schedule::step_count() const noexcept {
+std::uint64_t TileSchedule::step_count() const noexcept {
   return runs() != nullptr ? runs()->size() : divide_up(length(), tile_rows_);
 }
 
-Rows Schedule::load(std::uint64_t index) const noexcept {
+Rows TileSchedule::load(std::uint64_t index) const noexcept {
   if (runs() != nullptr) return (*runs())[index];
   return {index * load_rows_, std::min((index + 1) * load_rows_, length())};
 }
 
-Rows Schedule::with_halo(Rows interior) const noexcept {
+Rows TileSchedule::with_halo(Rows interior) const noexcept {
   if (halo_ == 0) return interior;
   return {interior.start - std::min(interior.start, halo_), std::min(interior.stop + halo_, array_rows_)};
 }
 
-ArrayView Schedule::select(const ArrayView& array, Rows rows) const {
+ArrayView TileSchedule::select(const ArrayView& array, Rows rows) const {
   if (row_numbers() == nullptr) return rows_of(array, rows);
   ArrayView part = rows_of(array, {0, rows.count()});
   const auto numbers = std::span(*row_numbers()).subspan(rows.start, rows.count());

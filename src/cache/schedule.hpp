@@ -8,10 +8,10 @@ namespace memferry {
 
 /// Which rows a stream loads when, and how many loads its budget holds.
 /// A *load* is one tile of each array, or several small tiles that are cheaper to read together.
-class Schedule {
+class TileSchedule {
  public:
   /// Throws if the options do not fit the arrays, or the budget is too small.
-  Schedule(std::span<const TileSource> sources, StreamOptions options);
+  TileSchedule(std::span<const TileSource> sources, StreamOptions options);
 
   [[nodiscard]] std::uint64_t load_count() const noexcept;
   [[nodiscard]] std::uint64_t step_count() const noexcept;
