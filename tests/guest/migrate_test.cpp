@@ -41,7 +41,7 @@ INSTANTIATE_TEST_SUITE_P(Guest, Migrating, ::testing::Bool(),
 TEST_P(Migrating, MovesSmallAndHugePagesToEveryNode) {
   for (const bool huge : {false, true}) {
     // Each small page costs the emulated CPUs an interrupt.
-    const Bytes bytes(pattern().begin(), pattern().begin() + (huge ? 8 : 2) * MiB);
+    const Bytes bytes = random_bytes((huge ? 8 : 2) * MiB, 1);
     const FreshPages pages("dram:0", bytes, huge);
     const auto flags = flags_of(pages.bytes());
     for (const char* place : {"hbm:2", "cxl:3", "dram:1"}) {

@@ -82,10 +82,6 @@ TEST(Migrate, RefusesByName) {
     return fails(ErrorKind::invalid_argument, words, [&] { (void)migrate(range, place); });
   };
   const FreshPages pages("local", 3 * page_size());
-  munmap(pages.bytes(page_size()).data(), page_size());
-  EXPECT_TRUE(refused("not mapped", Region::of(pages.bytes())));
-  (void)mmap(pages.bytes(page_size()).data(), page_size(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
-             -1, 0);
   EXPECT_TRUE(refused("last address", {&host_place(), pages.bytes().data(), 0, UINT64_MAX}));
   EXPECT_TRUE(refused("no place", Region{}));
   const auto areas = areas_of({static_cast<const std::byte*>(nullptr), INT64_MAX}, Detail::brief);
@@ -98,6 +94,12 @@ TEST(Migrate, RefusesByName) {
   EXPECT_TRUE(refused("no memory node", Region::of(pages.bytes()), files));
   EXPECT_TRUE(refused("copy them instead", Buffer(files, MiB).region()));
   EXPECT_TRUE(fails(ErrorKind::unavailable, "dram:", [&] { (void)migrate(pages.bytes(), "dram:4000"); }));
+  // Last, since a sanitizer maps a page at the first throw, and that would fill the hole.
+  const std::span holed = map_pages(host_place(), 3 * page_size());
+  unmap_pages(holed.subspan(page_size(), page_size()));
+  EXPECT_TRUE(refused("not mapped", Region::of(holed)));
+  unmap_pages(holed.first(page_size()));
+  unmap_pages(holed.last(page_size()));
 }
 
 TEST(Migrate, KeepsItsOwnerUntilItEndsAndWorksAfterAFork) {
