@@ -8,6 +8,7 @@
 #include <tuple>
 #include <utility>
 
+#include "memferry/base/size.hpp"
 #include "memferry/tasks/homes.hpp"
 #include "memferry/tasks/shared_lock.hpp"
 
@@ -73,7 +74,8 @@ class alignas(64) TableSegment {
   template <class K, class... Arguments>
   Slot& emplace(Slot* vacant, std::uint32_t tag, K&& key, Arguments&&... arguments) {
     if (size() >= capacity() / 4 * 3) {
-      reserve(size() + 1);
+      // A small array grows fourfold: that costs little memory, and saves half the moves.
+      reserve(capacity() * sizeof(Slot) < 16 * KiB ? 3 * size() + 1 : size() + 1);
       vacant = first_empty(slots(), mask(), tag);
     }
     const auto build = [&] {
