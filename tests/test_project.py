@@ -47,6 +47,7 @@ def test_docstring_examples(name):
         "docs/cache.md",
         "docs/channel.md",
         "docs/copy.md",
+        "docs/pmem.md",
         "docs/migrate.md",
         "docs/arena.md",
         "docs/graph.md",

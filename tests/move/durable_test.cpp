@@ -108,11 +108,13 @@ TEST_P(Durable, EveryEngineAndRoute) {
   Mover mended({failing_after(1000, make_cpu_engine()), make_cpu_engine()});
   expect_durable(mended.copy({{at(3), Region::of(std::span(little))}}), little.size());
 
-  // With no cpu engine, these go through staging buffers.
-  Mover relayed({make_vault_engine()});
-  expect_durable(relayed.copy(at(5), vault_site().store(little)), little.size());
-  Mover from_file({make_file_engine()});
-  expect_durable(from_file.copy(at(7), file_site(false).store(little)), little.size());
+  Mover with_vault({make_vault_engine()});
+  expect_durable(with_vault.copy(at(5), vault_site().store(little)), little.size());
+
+  // A device that cannot fill gets copies from a staging buffer.
+  DsaHost without_fills({DsaSetup{.fills = false}});
+  Mover relayed({without_fills.engine()});
+  expect_durable(relayed.fill(at(7), std::byte{6}, {.engine = "dsa"}), little.size());
 }
 
 TEST_P(Durable, StreamsAndCaches) {
