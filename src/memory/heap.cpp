@@ -50,6 +50,17 @@ void* allocate_from(void* pages, std::size_t size) noexcept {
   return allocator_call<mi_heap_malloc>(static_cast<mi_heap_t*>(pages), size);
 }
 
+// mimalloc 2.0.9 trusts that a size which is a multiple of the alignment gives it, and some do not.
+void* allocate_aligned(void* pages, BlockRequest request) noexcept {
+  auto* heap = static_cast<mi_heap_t*>(pages);
+  void* block = allocator_call<mi_heap_malloc_aligned>(heap, request.size, request.alignment);
+  // The header promises the alignment, so the compiler must not see where the address came from.
+  const volatile auto address = reinterpret_cast<std::uintptr_t>(block);
+  if (address % request.alignment == 0) return block;
+  allocator_call<mi_free>(block);
+  return allocator_call<mi_heap_malloc_aligned>(heap, request.size + 1, request.alignment);
+}
+
 void raise_to(std::atomic<std::uint64_t>& most, std::uint64_t value) noexcept {
   std::uint64_t seen = most.load(std::memory_order_relaxed);
   while (seen < value && !most.compare_exchange_weak(seen, value, std::memory_order_relaxed)) {
@@ -188,10 +199,8 @@ Heap::Refusal Heap::try_allocate(detail::Share& share, BlockRequest request, voi
   block = own_segment ? take_spare(request) : nullptr;
   const bool spare = block != nullptr;
   if (!spare) {
-    block = request.alignment <= detail::kPlainAlignment
-                ? allocate_from(share.pages, request.size)
-                : allocator_call<mi_heap_malloc_aligned>(static_cast<mi_heap_t*>(share.pages), request.size,
-                                                         request.alignment);
+    block = request.alignment <= detail::kPlainAlignment ? allocate_from(share.pages, request.size)
+                                                         : allocate_aligned(share.pages, request);
     if (block == nullptr) return Refusal::memory;
   }
   const std::size_t cost = request.sized ? request.size : mi_usable_size(block);

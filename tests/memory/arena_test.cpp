@@ -56,9 +56,9 @@ TEST(Arena, ServesPmrAndStandardContainers) {
 }
 
 TEST(Arena, HonoursEveryAlignment) {
-  Arena arena("local");
+  Arena arena("local", {.when_full = WhenFull::spill});
   for (std::size_t alignment = 1; alignment <= 16 * MiB; alignment *= 2) {
-    for (const std::size_t size : {0, 1, 24, 5000}) {
+    for (const std::size_t size : {0UL, 1UL, 24UL, 5000UL, alignment, 2 * alignment, 3 * alignment}) {
       void* block = arena.allocate(size, alignment);
       EXPECT_EQ(reinterpret_cast<std::uintptr_t>(block) % alignment, 0U) << alignment;
       EXPECT_EQ(detail::heap_of(block), arena.heap());

@@ -91,7 +91,7 @@ TEST(HashTable, ThreadsLoseNothingWhileItGrows) {
 }
 
 // It cannot move, is more than usually aligned, and counts its instances.
-struct alignas(64) Anchored {
+struct alignas(256) Anchored {
   explicit Anchored(bool fail = false) {
     if (fail) throw Error::invalid("refused");
     ++alive;
