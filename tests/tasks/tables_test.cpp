@@ -118,7 +118,7 @@ TEST(HashTable, HoldsValuesThatCannotMoveAndSurvivesExceptions) {
     EXPECT_TRUE(table.erase(std::string_view("7")));
     EXPECT_EQ(Anchored::alive, 1999);
     table.for_each([](const std::string&, Anchored& value) {
-      EXPECT_TRUE(value.self == &value && reinterpret_cast<std::uintptr_t>(&value) % 64 == 0);
+      EXPECT_TRUE(value.self == &value && reinterpret_cast<std::uintptr_t>(&value) % 256 == 0);
     });
   }
   EXPECT_EQ(Anchored::alive, 0);
