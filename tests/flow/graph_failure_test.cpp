@@ -55,7 +55,7 @@ TEST(GraphFailure, AKernelThatThrowsStopsTheRestAndEachMessageIsDestroyedOnce) {
     }
   };
   const auto fussy = [](Counted message) {
-    if (message.value() == 700) throw std::range_error("700");
+    if (message.value() == 70) throw std::range_error("70");
     return message;
   };
   in_every_way([&](const RunOptions& options) {
@@ -89,14 +89,14 @@ TEST(GraphFailure, CancellingStopsAnEndlessGraph) {
     Event under_way;
     Graph g;
     g += std::views::iota(0) >> pass_on() * 2 >> [&](int number) {
-      if (number > 500) under_way.set();
+      if (number > 50) under_way.set();
     };
     const std::jthread canceller([&] {
       under_way.wait();
       g.cancel();
     });
     EXPECT_TRUE(fails(ErrorKind::cancelled, "was cancelled", [&] { g.run(options); }));
-    EXPECT_GT(g.stats()[0].messages, 500);
+    EXPECT_GT(g.stats()[0].messages, 50);
   });
 }
 

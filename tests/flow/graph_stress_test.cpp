@@ -7,6 +7,12 @@
 namespace memferry::testing {
 namespace {
 
+#ifdef __SANITIZE_THREAD__
+constexpr int kMessages = 30, kRounds = 2;
+#else
+constexpr int kMessages = 1000, kRounds = 6;
+#endif
+
 struct Token {
   std::shared_ptr<int> alive;  // Its count of owners shows a leak, or a second destruction.
   int origin, number, laps;
@@ -23,7 +29,7 @@ struct Fickle final : Schedule {
 
 class RandomGraph {
  public:
-  RandomGraph(unsigned seed, bool failing) : random_(seed), fail_at_(failing ? pick(kCount) : -1) {
+  RandomGraph(unsigned seed, bool failing) : random_(seed), fail_at_(failing ? pick(kMessages) : -1) {
     for (int origin = 0, sources = 1 + pick(3); origin < sources; ++origin) add_source(origin);
     for (int steps = 2 + pick(7); steps > 0; --steps) add_step();
     for (Loose& loose : loose_) add_sink(loose);
@@ -40,7 +46,6 @@ class RandomGraph {
   }
 
  private:
-  static constexpr int kCount = 300;
   using Counts = std::map<int, int>;  // Of messages, by origin.
 
   // An output that is not joined yet.
@@ -65,9 +70,9 @@ class RandomGraph {
 
   void add_source(int origin) {
     const Kernel source([this, origin](Out<Token>& out) {
-      for (int number = 0; number < kCount; ++number) out.push({alive_, origin, number, number % 3});
+      for (int number = 0; number < kMessages; ++number) out.push({alive_, origin, number, number % 3});
     });
-    loose_.push_back({source.chain(), {{origin, kCount}}, true});
+    loose_.push_back({source.chain(), {{origin, kMessages}}, true});
   }
 
   void add_step() {
@@ -158,7 +163,7 @@ TEST(GraphStress, RandomGraphsLoseDoubleAndReorderNothing) {
   // Each of --gtest_repeat's rounds goes on to new seeds.
   static unsigned seed = 0;
   const Fickle fickle;
-  for (int round = 0; round < 4; ++round) {
+  for (int round = 0; round < kRounds; ++round) {
     in_every_way([&](RunOptions options) {
       SCOPED_TRACE("seed " + std::to_string(++seed));
       if (round % 2 == 1) options.schedule = &fickle;

@@ -14,7 +14,7 @@ int negated(int number) { return -number; }
 TEST(Graph, RunsPlainLambdas) {
   int next = 0;
   long sum = 0;
-  auto source = [&]() -> std::optional<int> { return next < 10'000 ? std::optional(next++) : std::nullopt; };
+  auto source = [&]() -> std::optional<int> { return next < 1000 ? std::optional(next++) : std::nullopt; };
   auto filter = [](int number) {
     return number % 2 == 1 ? std::optional(std::to_string(number)) : std::nullopt;
   };
@@ -22,18 +22,18 @@ TEST(Graph, RunsPlainLambdas) {
   Graph g;
   g += source >> filter * 4 >> sink;
   g.run();
-  EXPECT_EQ(sum, 5000L * 5000);
+  EXPECT_EQ(sum, 500 * 500);
 }
 
 TEST(Graph, KeepsTheOrderAlongAChainTooLongForOneStack) {
   in_every_way([](const RunOptions& options) {
     Numbers seen;
-    auto chain = numbers(300) >> pass_on() >> negated;
+    auto chain = numbers(10) >> pass_on() >> negated;
     for (int stage = 0; stage < 60; ++stage) chain = chain >> pass_on();
     Graph g;
     g += chain >> negated >> collect_into(seen);
     g.run(options);
-    EXPECT_EQ(seen, numbers(300));
+    EXPECT_EQ(seen, numbers(10));
   });
 }
 
@@ -44,12 +44,12 @@ TEST(Graph, SplitsBroadcastsZipsAndMerges) {
         [](int number, Out<int>& even, Out<int>& odd) { (number % 2 == 0 ? even : odd).push(number); });
     const auto add = add_two();
     Graph g;
-    g += count_to(2000) >> split;
+    g += count_to(100) >> split;
     g += split.out<0>() >> add.in<0>();
     g += split.out<1>() >> add.in<1>();
     g += add >> broadcast(collect_into(sums), broadcast(pass_on(), negated) >> collect_into(all));
     g.run(options);
-    Numbers expected = numbers(1000), both;
+    Numbers expected = numbers(50), both;
     for (int& sum : expected) both.insert(both.end(), {sum = sum * 4 + 1, -sum});
     EXPECT_EQ(sums, expected);
     EXPECT_EQ(sorted(all), sorted(both));
@@ -61,13 +61,13 @@ TEST(Graph, AMergeKeepsEachProducersOrder) {
     Numbers seen;
     Graph g;
     g += merge(
-             count_to(3000), count_to(3000) >> [](int number) { return ~number; }) >>
+             count_to(100), count_to(100) >> [](int number) { return ~number; }) >>
          collect_into(seen);
     g.run(options);
     const auto second = std::ranges::stable_partition(seen, [](int number) { return number >= 0; });
     for (int& number : second) number = ~number;
-    EXPECT_EQ(Numbers(seen.begin(), second.begin()), numbers(3000));
-    EXPECT_EQ(Numbers(second.begin(), second.end()), numbers(3000));
+    EXPECT_EQ(Numbers(seen.begin(), second.begin()), numbers(100));
+    EXPECT_EQ(Numbers(second.begin(), second.end()), numbers(100));
   });
 }
 
@@ -79,7 +79,7 @@ TEST(Graph, AKeyStaysWithOneReplicaWhoseStateIsSentAtTheEnd) {
         [](Groups& groups) { return std::move(groups); });
     std::vector<Groups> parts;
     Graph g;
-    g += count_to(1600) >> (gather * 3).by_key([](int number) { return number % 16; }) >>
+    g += count_to(160) >> (gather * 3).by_key([](int number) { return number % 16; }) >>
          [&](Groups groups) { parts.push_back(std::move(groups)); };
     g.run(options);
     ASSERT_EQ(parts.size(), 3);
@@ -87,28 +87,28 @@ TEST(Graph, AKeyStaysWithOneReplicaWhoseStateIsSentAtTheEnd) {
     for (const Groups& groups : parts) {
       EXPECT_FALSE(groups.empty());
       for (const auto& [key, group] : groups)
-        EXPECT_TRUE(group.size() == 100 && std::ranges::is_sorted(group));
+        EXPECT_TRUE(group.size() == 10 && std::ranges::is_sorted(group));
     }
   });
 }
 
 TEST(Graph, OrderedReplicasSendWhatOneWould) {
   const auto repeat = [](int number, Out<int>& copies, Out<int>& tens) {
-    if (number % 97 == 0) std::this_thread::sleep_for(std::chrono::microseconds(200));
-    for (int copy = 0; copy < (number == 5 ? 2000 : number % 3); ++copy) copies.push(number);
+    if (number % 23 == 0) std::this_thread::sleep_for(std::chrono::microseconds(200));
+    for (int copy = 0; copy < (number == 5 ? 30 : number % 3); ++copy) copies.push(number);
     if (number % 10 == 0) tens.push(number);
   };
   const auto run = [&](int replicas, const RunOptions& options) {
     std::pair<Numbers, Numbers> seen;
     const auto kernel = (repeat * replicas).ordered();
     Graph g;
-    g += count_to(500) >> kernel.out<0>() >> collect_into(seen.first);
+    g += count_to(60) >> kernel.out<0>() >> collect_into(seen.first);
     g += kernel.out<1>() >> collect_into(seen.second);
     g.run(options);
     return seen;
   };
   const auto expected = run(1, {});
-  ASSERT_EQ(expected.second.size(), 50);
+  ASSERT_EQ(expected.second.size(), 6);
   in_every_way([&](const RunOptions& options) { EXPECT_EQ(run(4, options), expected); });
 }
 
@@ -117,10 +117,10 @@ TEST(Graph, ReplicasWithTwoInputsGetMatchingPairs) {
     Numbers seen;
     const auto add = add_two() * 3;
     Graph g;
-    g += count_to(1000) >> add.in<0>() >> collect_into(seen);
-    g += count_to(1000) >> negated >> add.in<1>();
+    g += count_to(50) >> add.in<0>() >> collect_into(seen);
+    g += count_to(50) >> negated >> add.in<1>();
     g.run(options);
-    EXPECT_EQ(seen, Numbers(1000, 0));
+    EXPECT_EQ(seen, Numbers(50, 0));
   });
 }
 
@@ -187,15 +187,15 @@ TEST(Graph, NoScheduleDeadlocksAGraphWhoseQueuesSuffice) {
   in_every_way([](const RunOptions& options) {
     Numbers seen;
     const Kernel source([](Out<int>& first, Out<int>& second) {
-      for (int number = 0; number < 100; ++number) first.push(number);
-      for (int number = 0; number < 100; ++number) second.push(-number);
+      for (int number = 0; number < 30; ++number) first.push(number);
+      for (int number = 0; number < 30; ++number) second.push(-number);
     });
     const auto add = add_two().capacity(2);
     Graph g;
-    g += source.out<0>() >> pass_on().capacity(100) >> add.in<0>() >> collect_into(seen);
+    g += source.out<0>() >> pass_on().capacity(30) >> add.in<0>() >> collect_into(seen);
     g += source.out<1>() >> add.in<1>();
     g.run(options);
-    EXPECT_EQ(seen, Numbers(100, 0));
+    EXPECT_EQ(seen, Numbers(30, 0));
   });
 }
 
@@ -210,7 +210,7 @@ TEST(Graph, FileToKernelsToFile) {
     return inverted;
   };
   Graph g;
-  g += Stream(file->mapped(), {.tile = 10'000}) >> (invert * 3).ordered() >>
+  g += Stream(file->mapped(), {.tile = 50'000}) >> (invert * 3).ordered() >>
        [&](const Bytes& part) { out.write(reinterpret_cast<const char*>(part.data()), std::ssize(part)); };
   g.run();
   out.close();

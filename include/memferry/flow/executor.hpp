@@ -43,7 +43,7 @@ class Executor {
   virtual void park(const ParkWord& word, std::uint32_t expected);
   virtual void wake(const ParkWord& word) noexcept;
 
-  /// Passes a few microseconds at most, keeping the core.
+  /// Passes ten microseconds at most, keeping the core.
   virtual void pause(std::chrono::nanoseconds time) noexcept;
 
   [[nodiscard]] virtual Deadline now() const noexcept { return Clock::now(); }

@@ -12,7 +12,7 @@ constexpr auto kPresumedCost = std::chrono::microseconds(100);
 constexpr auto kWorthOwnReplica = std::chrono::microseconds(5);
 
 // Producers that do next to nothing but feed one consumer are faster in turns than side by side.
-constexpr Duration kNextToNothing{100}, kStandBack{5000};
+constexpr Duration kNextToNothing{120}, kStandBack{10'000};
 
 std::size_t replica_for(std::size_t hash, std::size_t replicas) {
   // std::hash leaves an integer as it is.
@@ -32,6 +32,10 @@ Branch::Branch(Replica& producer, const Plan::Edge& of, const Schedule::Edge& fa
 }
 
 bool Branch::deliver(void* message) {
+  return (usual_ != nullptr && usual_->consumer.take_directly(*usual_, message)) || route(message);
+}
+
+[[gnu::noinline]] bool Branch::route(void* message) {
   if (lanes.size() == 1 || edge.route == Plan::Route::any) return deliver_to_one_of(lanes, message);
   if (edge.route == Plan::Route::by_key) {
     current_ = replica_for(lanes[0]->consumer.node.definition->hash_key(message), lanes.size());
@@ -48,11 +52,11 @@ bool Branch::deliver_to_one_of(std::span<Lane* const> choice, void* message) {
         in_quotes(producer_.node.name) + " sent a message back to " + in_quotes(lane->consumer.node.name) +
         " after their cycle had ended; at_end may send only out of a cycle, or forwards in it");
   }
-  if (may_follow(*lane) && lane->consumer.take_directly(*lane, message)) return true;
+  if (lane != usual_ && may_follow(*lane) && lane->consumer.take_directly(*lane, message)) return true;
   if (follow_ && choice.size() > 1) {
     for (std::size_t at = 0; at < choice.size(); ++at) {
       if (!choice[at]->nestable || !choice[at]->consumer.take_directly(*choice[at], message)) continue;
-      current_ = at;
+      usual_ = choice[current_ = at];
       return true;
     }
   }
@@ -66,8 +70,8 @@ bool Branch::deliver_to_one_of(std::span<Lane* const> choice, void* message) {
     return false;
   }
   lane->consumer.announce(may_follow(*lane));
-  if (may_follow(*lane) && facts_.upstream < kNextToNothing && !facts_.in_cycle &&
-      !lane->consumer.is_idle() && lane->consumer.inlets.size() == 1) {
+  if (may_follow(*lane) && !facts_.in_cycle && facts_.upstream < kNextToNothing &&
+      lane->consumer.inlets.size() == 1) {
     producer_.run.executor.pause(kStandBack);
     producer_.stalled += kStandBack;
   }
@@ -140,6 +144,8 @@ void Branch::decide(Duration period) {
   queued_ = false;
 
   follow_ = run.may_borrow && run.schedule.follows(facts_);
+  const bool routed = lanes.size() > 1 && edge.route != Plan::Route::any;
+  usual_ = !routed && may_follow(*lanes[current_]) ? lanes[current_] : nullptr;
   if (lanes[0]->streams.load(std::memory_order_relaxed) != follow_) return;
   for (Lane* lane : lanes) lane->streams.store(!follow_, std::memory_order_relaxed);
 }
@@ -151,8 +157,7 @@ void Branch::sample(Duration time) noexcept {
 Replica* Branch::fuse(detail::Outlet& outlet) noexcept {
   Lane& lane = *lanes[current_];
   // Over a feedback edge, the consumer would be held by one that it holds.
-  const bool may = may_follow(lane) && producer_.run.may_borrow && !edge.is_feedback() &&
-                   (lanes.size() == 1 || edge.route == Plan::Route::any);
+  const bool may = &lane == usual_ && producer_.run.may_borrow && !edge.is_feedback();
   return may && lane.consumer.lend_to(outlet) ? &lane.consumer : nullptr;
 }
 

@@ -22,11 +22,12 @@ class CoreShare {
   void observe(Deadline now, double waited, unsigned cores) {
     const std::lock_guard lock(mutex_);
     const unsigned in_use = allowed(cores);
+    if (now - std::exchange(observed_, now) > kLeastPatience) crowded_ = 0;
     crowded_ = waited > kCrowded ? crowded_ + 1 : 0;
-    if (crowded_ > in_use && in_use > 1) {
+    if (crowded_ > 2 * in_use && in_use > 1) {
       // Cores that were only just taken back are left alone for longer next time.
       patience_ =
-          now - changed_ < 2 * kLeastPatience ? std::min(patience_ * 2, kMostPatience) : kLeastPatience;
+          now - changed_ < 3 * kLeastPatience ? std::min(patience_ * 2, kMostPatience) : kLeastPatience;
       change(now, cores - std::clamp(static_cast<unsigned>(in_use * (1 - waited)), 1U, in_use - 1));
       next_try_ = now + patience_;
     } else if (crowded_ == 0 && in_use < cores && now >= next_try_) {
@@ -48,7 +49,7 @@ class CoreShare {
   std::atomic<unsigned> given_up_{0};
   std::mutex mutex_;
   unsigned crowded_ = 0;  // Observations in a row.
-  Deadline changed_, next_try_;
+  Deadline observed_, changed_, next_try_;
   std::chrono::milliseconds patience_ = kLeastPatience;
 };
 

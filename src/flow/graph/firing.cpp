@@ -21,7 +21,9 @@ Replica::Progress Replica::drain(std::uint64_t& budget) {
   if (progress == Progress::over) end();
   if (progress != Progress::starved) return progress;
   for (const auto& inlet : inlets) {
-    for (Lane* lane : inlet->lanes) lane->report();
+    for (Lane* lane : inlet->lanes) {
+      if (!lane->roomy) lane->report();
+    }
   }
   return progress;
 }
@@ -35,7 +37,7 @@ Replica::Progress Replica::step() {
     return Progress::more;
   }
   if (inlets.empty()) return Progress::over;
-  if (node.role == Plan::Role::collector) return collect();
+  if (collects_) return collect();
   bool complete = true;
   for (const auto& inlet : inlets) {
     if (inlet->fetch()) continue;

@@ -13,9 +13,6 @@ constexpr auto kShortStall = std::chrono::microseconds(250), kLongStall = std::c
 
 constexpr std::uint64_t kLargestBatch = 256;
 
-// The messages taken from one lane before the next has its turn.
-constexpr std::size_t kTurn = 16;
-
 std::size_t band_of(const Replica& replica) {
   return (replica.node.depth + (replica.node.cycle ? replica.index : 0)) / kDeepestNest;
 }
@@ -32,12 +29,14 @@ Lane::Lane(Replica& from, Replica& to, Inlet& into, const Plan& plan, const Plan
   const detail::Definition& definition = *to.node.definition;
   const auto given = to.node.role == Plan::Role::collector ? std::nullopt : definition.capacity;
   capacity = given ? definition.grow_to.value_or(*given) : kDefaultCapacity;
-  // Large messages get their room as they need it.
-  initial = given ? *given : std::clamp<std::uint64_t>(64 * KiB / type.size, kLeastWindow, capacity);
+  // Most lanes never hold much, and fresh memory is slow to touch.
+  initial = given ? *given : std::clamp<std::uint64_t>(2 * KiB / type.size, kLeastWindow, capacity);
   // Where paths part and meet again, or form a cycle, a short window could stop the graph.
   soft = !given && !plan.in_cycle(of) && !(to.node.definition->inputs.size() > 1 && from.node.after_fork);
+  roomy = !given && !soft;
   set_window(soft ? kLeastWindow : capacity);
   inlet.lanes.push_back(this);
+  inlet.turn = inlet.lanes.size() == 1 ? SIZE_MAX : 0;
   ++inlet.open_lanes;
 }
 
@@ -59,6 +58,13 @@ void Lane::adapt_window(Duration time, bool slept) noexcept {
 bool Lane::close() noexcept {
   if (closed.exchange(true)) return false;
   --inlet.open_lanes;
+  return true;
+}
+
+[[gnu::noinline]] bool Lane::pop_from_link(Slot& into) {
+  Link* from = link.load(std::memory_order_acquire);
+  if (from == nullptr || !into.pop_from(*from)) return false;
+  if (++consumed - taken.load(std::memory_order_relaxed) >= batch.load(std::memory_order_relaxed)) report();
   return true;
 }
 
@@ -86,7 +92,7 @@ void Lane::enlarge() {
   set_window(capacity);
 }
 
-bool Inlet::fetch_from_any() {
+[[gnu::noinline]] bool Inlet::fetch_from_any() {
   const bool last_look = open_lanes.load(std::memory_order_acquire) == 0;
   // A lane whose turn is not over was found empty just now.
   const std::size_t looks = lanes.size() - (turn != 0 && !last_look ? 1 : 0);

@@ -76,7 +76,7 @@ struct Lane {
   void push(void* message) {
     Link* into = link.load(std::memory_order_relaxed);
     (into != nullptr ? into : open())->push(message);
-    ++sent;
+    pushed.store(++sent, std::memory_order_release);
   }
 
   /// Learns from a wait for room that took `time`.
@@ -89,10 +89,10 @@ struct Lane {
   // The consumer's side.
 
   bool pop(Slot& into) {
-    Link* from = link.load(std::memory_order_acquire);
-    if (from == nullptr || !into.pop_from(*from)) return false;
-    if (++consumed - taken.load(std::memory_order_relaxed) >= batch.load(std::memory_order_relaxed)) report();
-    return true;
+    // Where messages are followed, most looks find none. A stream is better served by the link's own lines.
+    const bool may_have =
+        streams.load(std::memory_order_relaxed) || pushed.load(std::memory_order_acquire) > consumed;
+    return may_have && pop_from_link(into);
   }
 
   /// Tells the producer of the room that has been made.
@@ -117,13 +117,16 @@ struct Lane {
 
   alignas(kApart) std::uint64_t sent = 0;
   std::uint64_t known_taken = 0, window = 0, initial, capacity;
+  std::atomic<std::uint64_t> pushed{0};  // `sent`, for the consumer.
   bool soft;
 
   alignas(kApart) std::uint64_t consumed = 0;
   std::atomic<std::uint64_t> taken{0};  // `consumed`, when last reported.
   std::atomic<bool> producer_waits{false};
+  bool roomy;  // The window is so wide that a report can wait for a whole batch.
 
  private:
+  bool pop_from_link(Slot& into);
   Link* open();
   [[nodiscard]] std::unique_ptr<Link> make_link() const;
 };
@@ -136,8 +139,12 @@ struct alignas(kApart) Inlet {
   bool fetch() {
     if (slot.is_full()) return true;
     if (turn != 0 && lanes[current]->pop(slot)) return --turn, true;
+    if (turn > kTurn && open_lanes.load(std::memory_order_relaxed) != 0) return false;
     return fetch_from_any();
   }
+
+  /// The messages taken from one lane before the next has its turn. An only lane's turn never ends.
+  static constexpr std::size_t kTurn = 16;
 
   Slot slot;
   std::vector<Lane*> lanes;

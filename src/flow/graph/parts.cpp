@@ -56,7 +56,7 @@ class MixedSchedule : public Schedule {
 
 class AdaptiveSchedule final : public MixedSchedule {
   // The work that pays for a trip through a queue to a core that is awake, and to one that must be woken.
-  static constexpr std::chrono::nanoseconds kWorthAQueue{150}, kWorthAWake{20'000};
+  static constexpr std::chrono::nanoseconds kWorthAQueue{125}, kWorthAWake{20'000};
 
   [[nodiscard]] bool follows(const Edge& edge) const noexcept override {
     if (MixedSchedule::follows(edge) || edge.cores == 1) return true;

@@ -9,7 +9,6 @@ void detail::Outlet::send(void* message) { port->send(message); }
 namespace flow {
 namespace {
 
-constexpr auto kBetweenReviews = std::chrono::microseconds(100);
 constexpr std::uint64_t kLongestStride = 1024;
 
 }  // namespace
@@ -26,7 +25,7 @@ Port::Port(Replica& owner, detail::Outlet& outlet, unsigned number) noexcept
 void Port::send(void* message) {
   try {
     if (outlet_.sent < review_at_.load(std::memory_order_relaxed) && fused_ == nullptr) [[likely]] {
-      deliver(message, false);
+      only_ != nullptr ? static_cast<void>(only_->deliver(message)) : deliver(message, false);
     } else {
       review(message);
     }
@@ -56,7 +55,7 @@ void Port::deliver(void* message, bool timed) {
   if (tagged_) owner_.ports.back()->push_tag(number_);
 }
 
-void Port::review(void* message) {
+[[gnu::noinline]] void Port::review(void* message) {
   Run& run = owner_.run;
   unfuse();
   // A message that is turned away was not sent.
@@ -76,11 +75,14 @@ void Port::review(void* message) {
   deliver(message, true);
   owner_.end_slice_if_due(run.executor.now());
 
-  stride_ = std::clamp<std::uint64_t>(kBetweenReviews / period, 1, std::min(stride_ * 2, kLongestStride));
+  stride_ = std::clamp<std::uint64_t>(run.between_reviews / period, 1, std::min(stride_ * 2, kLongestStride));
   // The ports of a chain must not review the same message, or each would time the others' reviews.
   jitter_ = jitter_ * 1664525 + 1013904223;
   const std::uint64_t next = run.tracing ? 0 : outlet_.sent + stride_ - (jitter_ >> 16) % (stride_ / 2 + 1);
-  if (branches.size() == 1 && !tagged_) fused_ = branches[0].fuse(outlet_);
+  if (branches.size() == 1 && !tagged_) {
+    only_ = branches.data();
+    fused_ = only_->fuse(outlet_);
+  }
   review_at_.store(next);
   if (fused_ != nullptr) outlet_.fused_until.store(next);
   if (run.is_stopping() || owner_.unwanted.load()) alert();

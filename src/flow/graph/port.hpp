@@ -33,12 +33,14 @@ class Branch {
   Duration blocked{};
 
  private:
+  bool route(void* message);
   bool deliver_to_one_of(std::span<Lane* const> choice, void* message);
   Lane* with_room(std::span<Lane* const> choice) noexcept;
   Lane* wait_for_room(std::span<Lane* const> choice);
   void sleep_until_room(std::span<Lane* const> choice, Deadline since);
   [[nodiscard]] bool may_follow(const Lane& lane) const noexcept { return follow_ && lane.nestable; }
 
+  Lane* usual_ = nullptr;  // Where a message is followed first, unless each must be routed.
   Replica& producer_;
   Schedule::Edge facts_;
   std::size_t current_;  // In `lanes`.
@@ -72,10 +74,11 @@ class alignas(kApart) Port {
   detail::Outlet& outlet_;
   const unsigned number_;
   const bool tagged_;
-  std::optional<Slot> copy_;
   Replica* fused_ = nullptr;
-
+  Branch* only_ = nullptr;  // Set if delivering is no more than this branch's.
   std::atomic<std::uint64_t> review_at_{0};
+
+  std::optional<Slot> copy_;
   std::uint64_t stride_ = 1, sent_at_review_ = 0;
   Deadline reviewed_;
   Duration stalled_at_review_{};

@@ -20,6 +20,15 @@ constexpr std::uint64_t kBorrowersShare = 64;
 constexpr Duration kBetweenLooks{500};
 constexpr int kLooks = 6, kPollingLooks = 64;
 
+// On x86, an atomic exchange is a full fence already.
+void fence_after_exchange() noexcept {
+#if defined(__x86_64__)
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+#else
+  full_fence();
+#endif
+}
+
 // An executor drops work that it has no stack for, and the run must hear of that.
 struct Summons {
   explicit Summons(Run& to) noexcept : run(to) {}
@@ -50,6 +59,7 @@ Replica::Replica(Run& in, const Plan::Node& of, unsigned number, unsigned on_cor
     ports.push_back(
         std::make_unique<Port>(*this, in_body ? body_->outlet(port) : extra_outlets_.emplace_back(), port));
   }
+  collects_ = node.role == Plan::Role::collector;
   plain_ = body_ && !node.tagged && !run.tracing;
   begun_ = !body_ || (!inlets.empty() && !node.definition->has_start);
   state_ = begun_ ? kIdle : kReady;
@@ -65,29 +75,29 @@ bool Replica::claim(std::uint32_t from, bool borrowed) noexcept {
     return false;
   }
   // Nobody announces anything to a replica that is ready.
-  if (from == kReady) full_fence();
+  if (from == kReady) fence_after_exchange();
   borrowed_ = borrowed;
   return true;
 }
 
 bool Replica::try_release() noexcept {
   std::uint32_t held = kRunning;
-  if (state_.compare_exchange_strong(held, kIdle, std::memory_order_release, std::memory_order_relaxed)) {
+  if (state_.load(std::memory_order_relaxed) == held && state_.compare_exchange_strong(held, kIdle))
     return true;
-  }
-  state_.store(kRunning, std::memory_order_relaxed);
-  full_fence();
+  state_.exchange(kRunning);
+  fence_after_exchange();
   return false;
 }
 
-// A producer writes a message and then reads the state; a holder writes the state and then looks for
-// messages.
+// A producer writes a message and then reads the state; a holder writes the state, fences, and then looks
+// for messages. A producer that changes the state has published its message by that, and needs no fence.
 void Replica::announce(bool follow) {
-  full_fence();
-  while (true) {
+  for (bool fenced = false;;) {
     std::uint32_t state = state_.load(std::memory_order_relaxed);
-    if (state == kNews || state == kEnded || (state == kReady && !follow)) return;
-    if (state != kRunning && follow) {
+    if (state == kNews || state == kEnded || (state == kReady && !follow)) {
+      if (std::exchange(fenced, true)) return;
+      full_fence();
+    } else if (state != kRunning && follow) {
       if (claim(state, true)) return settle(kBorrowersShare);
     } else if (state_.compare_exchange_weak(state, state == kIdle ? kReady : kNews)) {
       if (state == kIdle) summon_worker();
@@ -98,17 +108,23 @@ void Replica::announce(bool follow) {
 
 // While it is idle, a lane is empty unless its inlet's slot is full, so no message is overtaken.
 bool Replica::take_directly(Lane& lane, void* message) {
-  if (node.role == Plan::Role::collector || !claim(kIdle, true)) return false;
+  if (collects_ || !claim(kIdle, true)) return false;
   if (inlets.size() == 1) {
     fire(message);
     give_back();
     return true;
   }
-  const bool fits = !lane.inlet.slot.is_full();
-  if (fits) lane.inlet.slot.move_from(message);
+  if (lane.inlet.slot.is_full()) {
+    // It lacks another input, so there is nothing to announce.
+    const bool fits = lane.has_room();
+    if (fits) lane.push(message);
+    give_back();
+    return fits;
+  }
+  lane.inlet.slot.move_from(message);
   const bool complete = std::ranges::all_of(inlets, [](const auto& inlet) { return inlet->slot.is_full(); });
   complete ? settle(kBorrowersShare) : give_back();
-  return fits;
+  return true;
 }
 
 bool Replica::help(std::uint64_t count) {
@@ -136,7 +152,7 @@ void Replica::settle(std::uint64_t budget) {
     if (progress == Progress::more) break;
     if (try_release()) return;
   }
-  state_.store(kReady, std::memory_order_release);
+  state_.exchange(kReady);
   summon_worker();
 }
 
@@ -194,7 +210,7 @@ void Replica::serve() {
     }
     if (now - slice_began_ < kSlice) continue;
     // While it waits for its next turn, a producer may help.
-    state_.store(kReady, std::memory_order_release);
+    state_.exchange(kReady);
     run.executor.end_slice();
     if (!claim(kReady, false)) return;
     began = slice_began_ = run.executor.now();

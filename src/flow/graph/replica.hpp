@@ -102,7 +102,8 @@ class Replica {
   std::unique_ptr<detail::Body> body_;        // Null for a dealer or collector.
   std::deque<detail::Outlet> extra_outlets_;  // Those that no body has.
   std::vector<void*> messages_;               // In the inlets' slots.
-  bool plain_;                                // Firing is calling the body, and no more.
+  bool collects_;
+  bool plain_;  // Firing is calling the body, and no more.
   std::unique_ptr<Executor::Worker> worker_;
 
   alignas(kApart) std::atomic<std::uint32_t> state_;

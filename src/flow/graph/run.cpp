@@ -40,6 +40,7 @@ Run::Run(const Blueprint& blueprint, const RunOptions& options, Executor& on)
     }
     running_.push_back(node.replicas);
   }
+  between_reviews = std::chrono::microseconds(std::clamp<std::size_t>(30 * plan_.edges.size(), 100, 2000));
   for (const Plan::Edge& edge : plan_.edges) connect(edge, shares[edge.from].group == shares[edge.to].group);
 }
 

@@ -40,6 +40,9 @@ class Run {
   const Allocator& allocator;
   const bool helps, tracing;
 
+  /// The time between two reviews of a port. It grows with the ports, which may all be on one core.
+  Duration between_reviews{};
+
   /// Cleared for good, at rest, if running kernels on each other's stacks has stopped the graph.
   bool may_borrow = true;
 
