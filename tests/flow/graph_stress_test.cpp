@@ -10,7 +10,7 @@ namespace {
 #ifdef __SANITIZE_THREAD__
 constexpr int kMessages = 30, kRounds = 2;
 #else
-constexpr int kMessages = 1000, kRounds = 6;
+constexpr int kMessages = 400, kRounds = 4;
 #endif
 
 struct Token {

@@ -9,7 +9,7 @@ namespace {
 constexpr auto kPresumedCost = std::chrono::microseconds(100);
 
 // A message that takes this long goes to an idle replica if there is one. Shorter ones go in runs.
-constexpr auto kWorthOwnReplica = std::chrono::microseconds(5);
+constexpr auto kWorthOwnReplica = std::chrono::microseconds(5), kLongestRun = std::chrono::microseconds(30);
 
 // Producers that do next to nothing but feed one consumer are faster in turns than side by side.
 constexpr Duration kNextToNothing{120}, kStandBack{10'000};
@@ -90,7 +90,10 @@ Lane* Branch::with_room(std::span<Lane* const> choice) noexcept {
     return nullptr;
   };
   const auto has_room = [](Lane& lane) { return lane.has_room(); };
-  if (facts_.downstream < kWorthOwnReplica) return find(current_, has_room);
+  if (facts_.downstream < kWorthOwnReplica) {
+    if ((run_ += facts_.downstream) < kLongestRun) return find(current_, has_room);
+    run_ = {};
+  }
   Lane* idle = find(current_ + 1, [](Lane& lane) { return lane.consumer.is_idle() && lane.has_room(); });
   return idle != nullptr ? idle : find(current_ + 1, has_room);
 }

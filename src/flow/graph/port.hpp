@@ -44,6 +44,7 @@ class Branch {
   Replica& producer_;
   Schedule::Edge facts_;
   std::size_t current_;  // In `lanes`.
+  Duration run_{};       // The work that has gone to that lane in a row.
   bool follow_ = false, measured_ = false, queued_ = false;
 };
 
