@@ -41,6 +41,7 @@ struct StageKernel<std::index_sequence<kIn...>, std::index_sequence<kOut...>> {
 
   void send(Sent sent, Message* messages, Each<kOut, Out&>... out) const {
     for (;; sent = code->more(messages)) {
+      // NOLINTNEXTLINE(performance-move-const-arg): it spares the push a copy.
       (((sent >> kOut & 1) != 0 ? out.push(std::move(messages[kOut])) : void()), ...);
       if ((sent & kAgain) == 0) return;
     }

@@ -88,7 +88,7 @@ TEST(GraphFailure, CancellingStopsAnEndlessGraph) {
   in_every_way([](const RunOptions& options) {
     Event under_way;
     Graph g;
-    g += std::views::iota(0) >> pass_on() * 2 >> [&](int number) {
+    g += count_to(INT32_MAX) >> pass_on() * 2 >> [&](int number) {
       if (number > 50) under_way.set();
     };
     const std::jthread canceller([&] {

@@ -228,10 +228,9 @@ TEST(GraphRuntime, DrawsItselfWithTrafficAndNamesEscaped) {
   g += count_to(7, "a\"]; x -> y [\\N&lt;\n\xff") >> group(pass_on() * 2 >> collect_into(seen));
   EXPECT_EQ(g.dot().find("messages"), std::string::npos);
   g.run();
-  for (const char* part : {R"(k0 [label="a\"]; x -> y [\\N&amp;lt;\n)"
-                           "\uFFFD\"];",
-                           "k1 [label=\"kernel 2 * 2\"]", "cluster_0 { k1; k2; }",
-                           "k1 -> k2 [label=\"7 messages\\n", "\\nblocked 0."}) {
+  for (const char* part :
+       {R"(k0 [label="a\"]; x -> y [\\N&amp;lt;\n)", "\\n\uFFFD\"];", "k1 [label=\"kernel 2 * 2\"]",
+        "cluster_0 { k1; k2; }", "k1 -> k2 [label=\"7 messages\\n", "\\nblocked 0."}) {
     EXPECT_NE(g.dot().find(part), std::string::npos) << part << " is not in " << g.dot();
   }
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <numeric>
-#include <ranges>
 #include <thread>
 
 #include "memferry/flow/graph.hpp"

@@ -64,10 +64,11 @@ TEST(Graph, AMergeKeepsEachProducersOrder) {
              count_to(100), count_to(100) >> [](int number) { return ~number; }) >>
          collect_into(seen);
     g.run(options);
-    const auto second = std::ranges::stable_partition(seen, [](int number) { return number >= 0; });
-    for (int& number : second) number = ~number;
-    EXPECT_EQ(Numbers(seen.begin(), second.begin()), numbers(100));
-    EXPECT_EQ(Numbers(second.begin(), second.end()), numbers(100));
+    const auto second =
+        std::stable_partition(seen.begin(), seen.end(), [](int number) { return number >= 0; });
+    std::transform(second, seen.end(), second, std::bit_not());
+    EXPECT_EQ(Numbers(seen.begin(), second), numbers(100));
+    EXPECT_EQ(Numbers(second, seen.end()), numbers(100));
   });
 }
 
@@ -129,7 +130,7 @@ TEST(Graph, AZipEndsWithItsShortestInputAndStopsAnEndlessSource) {
     Numbers seen;
     const auto add = add_two();
     Graph g;
-    g += std::views::iota(0) >> pass_on() >> add.in<0>();
+    g += count_to(INT32_MAX) >> pass_on() >> add.in<0>();
     g += Numbers{10, 20, 30} >> add.in<1>() >> collect_into(seen);
     g.run(options);
     EXPECT_EQ(seen, (Numbers{10, 21, 32}));

@@ -14,7 +14,6 @@
 /// it is never called twice at once, so its state needs no lock.
 #pragma once
 
-#include <concepts>
 #include <string_view>
 
 #include "memferry/flow/kernel_body.hpp"
@@ -61,9 +60,8 @@ class Kernel {
   using Output = typename detail::OnlyPort<Outputs>::type;
 
   /// `name` is for errors, drawings and traces. A range that is an lvalue must outlive the run.
-  template <class Code>
-  requires(!std::same_as<std::remove_cvref_t<Code>, Kernel>) explicit Kernel(Code&& code,
-                                                                             std::string_view name = {})
+  template <class Code, std::enable_if_t<!std::is_same_v<std::remove_cvref_t<Code>, Kernel>, int> = 0>
+  explicit Kernel(Code&& code, std::string_view name = {})
       : definition_(new detail::DefinitionOf<F>(make_code(std::forward<Code>(code)))) {
     definition_->name = name;
   }

@@ -229,7 +229,7 @@ class DefinitionOf final : public Definition {
   }
 
   /// Apart from the rest, since some types claim to be copyable and then fail to compile.
-  void allow_copies() noexcept {
+  void allow_copies() {
     if constexpr (std::is_copy_constructible_v<F>) {
       copy_ = [](const F& code) -> Body* { return new Made(std::in_place, code); };
       copyable = true;

@@ -155,7 +155,7 @@ class Replica:
 
     def __init__(self, settings: Settings, outputs: int, send: Callable[[int, object], None]) -> None:
         code = settings.code
-        self._code = code() if inspect.isclass(code) and "__call__" in dir(code) else code
+        self._code: Any = code() if inspect.isclass(code) and "__call__" in dir(code) else code
         self._name, self._outputs, self._send = settings.name or "lambda", outputs, send
 
     def start(self, _: list[object]) -> None:
@@ -169,8 +169,9 @@ class Replica:
     def step(self, messages: list[object]) -> None:
         if messages:
             return self._send_result(self._code(*messages))
+        from_stream = isinstance(self._code, Stream)
         for item in self._code() if callable(self._code) else self._code:
-            if isinstance(self._code, Stream):
+            if from_stream:
                 _refuse_write_back(item)
             self._send_one(item)
 

@@ -14,6 +14,11 @@ constexpr auto kWorthOwnReplica = std::chrono::microseconds(5), kLongestRun = st
 // Producers that do next to nothing but feed one consumer are faster in turns than side by side.
 constexpr Duration kNextToNothing{120}, kStandBack{10'000};
 
+// About what a queue adds to each side. Counted as work, it would make queueing look worth while.
+constexpr Duration kQueueingCost{50};
+
+Duration without_queueing(Duration time) { return std::max(time - kQueueingCost, Duration(1)); }
+
 std::size_t replica_for(std::size_t hash, std::size_t replicas) {
   // std::hash leaves an integer as it is.
   return (hash * 0x9E3779B97F4A7C15 >> 32) * replicas >> 32;
@@ -137,11 +142,11 @@ void Branch::decide(Duration period) {
   const Replica& consumer = lanes[current_]->consumer;
   const bool was_followed = follow_ && !queued_;
   if (const auto cost = consumer.cost(); cost && queued_) {
-    facts_.downstream = *cost;
+    facts_.downstream = without_queueing(*cost);
     measured_ = true;
   }
   if (was_followed) facts_.downstream = std::min(facts_.downstream, period);
-  facts_.upstream = was_followed ? period - facts_.downstream : period;
+  facts_.upstream = was_followed ? period - facts_.downstream : without_queueing(period);
   facts_.cores = run.executor.cores();
   facts_.core_at_hand = (!follow_ && queued_ && !consumer.is_idle()) || run.executor.has_idle_core();
   queued_ = false;

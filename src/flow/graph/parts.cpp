@@ -64,10 +64,8 @@ class AdaptiveSchedule final : public MixedSchedule {
     if (!edge.core_at_hand && edge.consumers <= edge.producers) return true;
     // Two sides overlap for as long as the shorter one works. Replicas also overlap with each other.
     const auto gain = edge.consumers > 1 ? edge.downstream : std::min(edge.upstream, edge.downstream);
-    // A cycle may hold one message, and then nothing overlaps. One that is fed faster than that holds more.
-    const bool may_be_alone =
-        edge.in_cycle && (edge.consumers <= edge.producers || edge.upstream >= edge.downstream);
-    if (gain < (may_be_alone ? kWorthAWake / 4 : kWorthAQueue)) return true;
+    // A cycle may hold one message, and then nothing overlaps.
+    if (gain < (edge.in_cycle ? kWorthAWake / 4 : kWorthAQueue)) return true;
     // A side with far less to do would sleep between messages.
     return gain < kWorthAWake && gain * 4 < std::max(edge.upstream, edge.downstream);
   }
