@@ -34,7 +34,7 @@ struct ChannelPolicy {
 
   [[nodiscard]] static Deadline now() noexcept { return Clock::now(); }
 
-  /// Leaves the other side alone for about the time of `messages`, and at most a microsecond or two.
+  /// Leaves the other side alone for about the time of `messages`, and at most a few microseconds.
   /// Each look at what the other side writes takes that cache line from it.
   static void stand_back(std::uint64_t messages) noexcept;
 
@@ -56,8 +56,8 @@ struct ChannelPolicy {
     Deadline until_{};
   };
 
-  /// How far each side prefetches.
-  static constexpr std::size_t kLinesReadAhead = 16, kLinesWriteAhead = 16;
+  /// How far each side prefetches. More is slower: a consumer that catches up takes those lines back.
+  static constexpr std::size_t kLinesReadAhead = 8, kLinesWriteAhead = 8;
 
   static void prefetch_to_read(const void* line) noexcept { __builtin_prefetch(line); }
   static void prefetch_to_write(const void* line) noexcept {

@@ -115,7 +115,9 @@ class Ring {
     }
   }
 
-  [[nodiscard]] std::uint64_t end_sending_streak() noexcept { return in_.end_streak(); }
+  [[nodiscard]] std::uint64_t end_sending_streak() noexcept {
+    return std::min<std::uint64_t>(in_.end_streak(), capacity() / 2);
+  }
 
   // The consumer's side.
 
@@ -167,7 +169,9 @@ class Ring {
     }
   }
 
-  [[nodiscard]] std::uint64_t end_receiving_streak() noexcept { return out_.end_streak(); }
+  [[nodiscard]] std::uint64_t end_receiving_streak() noexcept {
+    return std::min<std::uint64_t>(out_.end_streak(), capacity() / 2);
+  }
 
  private:
   template <class Word>

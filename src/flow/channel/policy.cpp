@@ -18,6 +18,9 @@ using std::chrono::microseconds;
 // A wait first pauses this often, about a microsecond in all, without reading the clock.
 constexpr unsigned kQuickPauses = 48;
 
+// The longest stand-back. A catch-up costs the other side about a microsecond on a far core.
+constexpr unsigned kMostPauses = 128;
+
 // Then it offers its core to others. This outlasts a wake-up, or two threads that answer each other would
 // go on finding each other asleep.
 constexpr microseconds kYieldingTime{50};
@@ -35,7 +38,8 @@ thread_local Deadline no_yield_before{};
 bool spinning_is_harmful() noexcept { return shares_core || has_thread_parker(); }
 
 unsigned pause_for(std::uint64_t messages) noexcept {
-  const auto count = static_cast<unsigned>(std::clamp<std::uint64_t>(messages / 4, 1, kQuickPauses));
+  const unsigned most = messages == ChannelPolicy::kContended ? kQuickPauses : kMostPauses;
+  const auto count = static_cast<unsigned>(std::clamp<std::uint64_t>(messages / 4, 1, most));
   for (unsigned done = 0; done < count; ++done) relax();
   return count;
 }
