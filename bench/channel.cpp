@@ -34,20 +34,11 @@ struct Crowd {
 // Every count is a multiple of this, and so of each batch.
 constexpr std::uint64_t kBatch = 64;
 
-/// Keeps the calling thread on some of the process's CPUs for its lifetime.
-class Pinned {
- public:
-  Pinned(unsigned first, unsigned count) { set(first, count); }
-  Pinned(const Pinned&) = delete;
-  ~Pinned() { set(0, mf::Machine::current().cpus().size()); }
-
- private:
-  static void set(std::size_t first, std::size_t count) {
-    const std::span cpus = mf::Machine::current().cpus();
-    const std::span chosen = cpus.subspan(first % cpus.size(), count);
-    run_near({.cpus = {chosen.begin(), chosen.end()}});
-  }
-};
+/// Keeps the calling thread on `count` of the process's CPUs.
+void pin(std::size_t first, std::size_t count) {
+  const std::span chosen = mf::Machine::current().cpus().subspan(first, count);
+  run_near({.cpus = {chosen.begin(), chosen.end()}});
+}
 
 /// Runs `work(member, start)` on each thread of the crowd. The time counts from when all have called start().
 Times together(const Crowd& crowd, const std::function<void(unsigned, const std::function<void()>&)>& work) {
@@ -59,10 +50,11 @@ Times together(const Crowd& crowd, const std::function<void(unsigned, const std:
   std::barrier start(size, [&]() noexcept { begun = meters(); });
   Team team(size);
   team.run([&](unsigned member) {
-    const Pinned pinned = crowd.has_a_core_each() ? Pinned(member, 1) : Pinned(0, crowd.cores);
+    crowd.has_a_core_each() ? pin(member, 1) : pin(0, crowd.cores);
     work(member, [&] { start.arrive_and_wait(); });
   });
   const Times ended = meters();
+  pin(0, mf::Machine::current().cpus().size());
   return {ended.wall - begun.wall, ended.process - begun.process, 0};
 }
 
@@ -284,7 +276,7 @@ Contender with_child(std::size_t size, bool answers) {
     if (child == 0) prctl(PR_SET_PDEATHSIG, SIGKILL);
     link.open(child == 0 ? 1 : 0);
     // Each request is a count to send, or a number to send back. The parent ends the child.
-    while (child == 0) {
+    while (child == 0) {  // NOLINT(bugprone-infinite-loop)
       const Number request = letter.receive(link);
       for (Number number = answers ? request : 1; number <= request; ++number) letter.send(link, number);
     }

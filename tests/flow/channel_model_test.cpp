@@ -76,7 +76,7 @@ std::string explore(const Script& script, int preemptions = Explorer::kUnlimited
   // Zeroed, so that padding makes no difference between states.
   alignas(World<kKind>) static std::array<std::byte, sizeof(World<kKind>)> memory;
   std::unique_ptr<World<kKind>, decltype(&std::destroy_at<World<kKind>>)> world(nullptr, std::destroy_at);
-  const std::string failure = explorer.explore([&] {
+  std::string failure = explorer.explore([&] {
     world.reset();
     memory.fill({});
     world.reset(new (&memory) World<kKind>(script));
