@@ -142,7 +142,7 @@ void Branch::decide(Duration period) {
   const Replica& consumer = lanes[current_]->consumer;
   const bool was_followed = follow_ && !queued_;
   if (const auto cost = consumer.cost(); cost && queued_) {
-    facts_.downstream = without_queueing(*cost);
+    facts_.downstream = lanes.size() == 1 ? without_queueing(*cost) : *cost;
     measured_ = true;
   }
   if (was_followed) facts_.downstream = std::min(facts_.downstream, period);
