@@ -61,6 +61,8 @@ std::span<std::byte> map_stack(std::size_t size) {
 
 }  // namespace
 
+bool stacks_run_short() noexcept { return stacks_mapped > stacks_allowed / 2; }
+
 Context::Context(std::size_t stack_size, void (*entry)())
     : stack_(map_stack(round_up(stack_size, page_size()))),
       entry_(entry),

@@ -6,6 +6,9 @@
 
 namespace memferry::tasks {
 
+/// Whether half of the stacks that the process may have are mapped.
+[[nodiscard]] bool stacks_run_short() noexcept;
+
 /// A stack, and where its code stands while another runs.
 class Context {
  public:

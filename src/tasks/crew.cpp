@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <csignal>
 #include <numeric>
 
 #include "base/process.hpp"
@@ -95,8 +96,14 @@ Domain& Crew::domain_of(const Place& place) const noexcept {
 void Crew::start_threads() {
   threads_.reserve(workers_.size());
   Parker& parker = task_parker();
+  // Workers run the program's code, and what that starts inherits their mask.
+  sigset_t blocked;
+  pthread_sigmask(SIG_SETMASK, nullptr, &blocked);
   for (const auto& one : workers_) {
-    threads_.push_back(start_thread("mf-worker", [&parker, worker = one.get()] { worker->work(parker); }));
+    threads_.push_back(start_thread("mf-worker", [&parker, blocked, worker = one.get()] {
+      pthread_sigmask(SIG_SETMASK, &blocked, nullptr);
+      worker->work(parker);
+    }));
     if (&seating.machine != &Machine::current()) continue;
     // With one group, this only undoes a narrower mask of the starting thread.
     const Seating::Group& group = seating.groups[seating.group_of[one->index]];

@@ -33,6 +33,8 @@ void Crew::submit(Task& task, Worker* caller, Worker* hint) {
   }
   // Counted first, so that all_ended() never sees the end of a task without its start.
   bump(caller->submitted);
+  // Or every queued parent would begin, and hold a stack, before the first child ran.
+  if (task.priority == Priority::low && stacks_run_short()) task.priority = Priority::normal;
   try {
     if (!(hint == nullptr || hint == caller ? caller->keep(task) : hint->deliver(task))) share(task);
   } catch (...) {

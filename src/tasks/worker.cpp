@@ -18,6 +18,13 @@ constexpr std::size_t kSparesPerWorker = 16;
   if (std::exchange(worker_at_entry, nullptr) != nullptr) set_thread_parker(nullptr);
 });
 
+Worker& worker_after_task() noexcept {
+  Worker* worker = this_worker();
+  // The task forked, and in the child it was the only thread.
+  if (worker == nullptr) _exit(0);
+  return *worker;
+}
+
 // What C and C++ keep in the thread though it belongs to the task. This leaves the thread clean for
 // another task, and gives it all to whichever thread goes on with this one.
 class StateSetAside {
@@ -91,9 +98,7 @@ void Worker::give_up_on_stacks() noexcept {
       self.domain = task->domain;
       self.priority = task->priority;
       task->run(nullptr);
-      worker = this_worker();
-      // The task forked, and in the child it was the only thread.
-      if (worker == nullptr) _exit(0);
+      worker = &worker_after_task();
       bump(worker->finished);
     }
     worker->switch_to(worker->carrier_for(task), Fate::spare);
@@ -180,10 +185,9 @@ bool Worker::run_nested(Task& task) noexcept {
   task.run(nullptr);
   fiber.domain = domain;
   fiber.priority = priority;
-  if (Worker* worker = this_worker()) {
-    state.put_back(*worker);
-    bump(worker->finished);
-  }
+  Worker& worker = worker_after_task();
+  state.put_back(worker);
+  bump(worker.finished);
   return true;
 }
 

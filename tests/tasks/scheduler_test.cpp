@@ -1,6 +1,7 @@
 #include <sys/resource.h>
 
 #include <climits>
+#include <csignal>
 
 #include "tasks/tasks.hpp"
 
@@ -236,6 +237,36 @@ TEST(Scheduler, AForkedChildStartsAfresh) {
   go.set();
 }
 
+TEST(Scheduler, AForkedChildEndsWithItsTaskEvenOnAParentsStack) {
+  Scheduler scheduler(with_workers(1));
+  const pid_t child = scheduler
+                          .spawn([] {
+                            const pid_t forked = spawn(fork).get();
+                            if (forked == 0) _exit(1);
+                            return forked;
+                          })
+                          .get();
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+}
+
+// A program that a task starts inherits this mask.
+TEST(Scheduler, TasksBlockTheSignalsThatTheirStarterDid) {
+  std::thread([] {
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGUSR1);
+    pthread_sigmask(SIG_SETMASK, &blocked, nullptr);
+    Scheduler(with_workers(2)).for_each_worker([](unsigned) {
+      sigset_t own;
+      pthread_sigmask(SIG_SETMASK, nullptr, &own);
+      EXPECT_EQ(sigismember(&own, SIGUSR1), 1);
+      EXPECT_EQ(sigismember(&own, SIGTERM), 0);
+    });
+  }).join();
+}
+
 class SchedulerDeathTest : public ::testing::Test {
   void SetUp() override { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
 };
@@ -293,6 +324,22 @@ int nest(int depth) {
 TEST(Scheduler, EveryTaskOfADeepChainHasItsStack) {
   Scheduler scheduler({.workers = 1, .stack_size = 64 * KiB, .machine = &one_node()});
   EXPECT_EQ(scheduler.spawn([] { return nest(500); }).get(), 501);
+}
+
+TEST(Scheduler, MoreParentsThanStacksMayWaitForChildrenOfLowPriority) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "a sanitizer takes too much memory for each stack";
+#endif
+  Scheduler scheduler({.workers = 1, .stack_size = 16 * KiB, .machine = &one_node()});
+  const auto parent = [] { return spawn([] { return 1; }, {.priority = Priority::low}).get(); };
+  const auto count_children = [&] {
+    std::vector<Future<int>> parents(30'000);
+    for (auto& one : parents) one = spawn(parent);
+    int children = 0;
+    for (auto& one : parents) children += one.get();
+    return children;
+  };
+  EXPECT_EQ(scheduler.spawn(count_children).get(), 30'000);
 }
 
 TEST(Scheduler, TasksWaitForAStackAndFailIfNoneComes) {
