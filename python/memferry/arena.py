@@ -22,8 +22,8 @@ class Arena:
     """A heap at `place`, which `mf.place` fills and `mf.migrate` moves as a whole.
 
     Several places, as in "dram:0,dram:1", take its pages in turn. When it or its node is full, an
-    allocation raises MemoryError. With `spill`, one past the capacity goes to `spill_to`, and the
-    pages of a full node go to the next nearest.
+    allocation raises MemoryError. With `spill`, one past the capacity goes to "local", and the
+    pages of a full node go to the next nearest. `spill_to` names another place, and implies `spill`.
     """
 
     def __init__(
@@ -32,10 +32,10 @@ class Arena:
         capacity: int | str | None = None,
         *,
         spill: bool = False,
-        spill_to: str | _core.Place = "local",
+        spill_to: str | _core.Place | None = None,
     ) -> None:
         limit = None if capacity is None else to_bytes(capacity, "capacity")
-        self._native = _core.Arena(str(place), limit, spill, str(spill_to))
+        self._native = _core.Arena(str(place), limit, spill or spill_to is not None, str(spill_to or "local"))
 
     @property
     def places(self) -> list[_core.Place]:

@@ -12,8 +12,6 @@
 namespace memferry {
 namespace {
 
-constexpr std::size_t kLargestAlignment = 16 * MiB;
-
 // Containers expect std::bad_alloc, which has no message of its own.
 class ArenaFull : public std::bad_alloc {
  public:
@@ -52,6 +50,7 @@ std::string names_of(const Places& places) {
 detail::HeapNumber open_heap(std::string_view place, const ArenaOptions& options) {
   const Unplaced unplaced;
   const Places places = nodes_named(place);
+  nodes_named(options.spill_to);  // A wrong name is an error even if nothing can spill.
   const bool spills = options.when_full == WhenFull::spill;
   Heap* overflow = nullptr;
   if (spills && options.capacity != ArenaOptions{}.capacity) {
@@ -102,7 +101,7 @@ Arena& Arena::at(std::string_view place, WhenFull when_full) {
 
 void* Arena::allocate_slowly(std::size_t size, std::size_t alignment) {
   Heap& heap = Heap::numbered(heap_);
-  const bool valid = std::has_single_bit(alignment) && alignment <= kLargestAlignment;
+  const bool valid = std::has_single_bit(alignment) && alignment <= detail::kLargestAlignment;
   if (void* block = valid ? heap.allocate({.size = size, .alignment = alignment, .sized = true}) : nullptr) {
     return block;
   }

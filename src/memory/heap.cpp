@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <cstring>
 
 #include "memferry/base/error.hpp"
@@ -89,7 +90,10 @@ const detail::AllocatorCalls detail::allocator_calls{
 #endif
 
 void* detail::take_block_slowly(HeapNumber heap, BlockRequest request) noexcept {
-  return Heap::numbered(heap).allocate(request);
+  if (heap != kProbeHeap) return Heap::numbered(heap).allocate(request);
+  thread_guard = kUnplaced;
+  void* (*volatile unplaced_calloc)(std::size_t, std::size_t) = std::calloc;  // Not the compiler's builtin.
+  return unplaced_calloc(1, request.size);
 }
 
 void detail::give_block_slowly(void* block, std::size_t size) noexcept {
@@ -98,10 +102,13 @@ void detail::give_block_slowly(void* block, std::size_t size) noexcept {
 
 void* detail::heap_realloc(HeapNumber heap, void* block, std::size_t size) noexcept {
   const std::size_t had = mi_usable_size(block);
-  const bool fits = heap_of(block) == heap && size <= had;
+  const Heap& into = Heap::numbered(heap);
+  const bool fits = size <= had && into.may_keep(block);
   if (fits && size >= had / 2) return block;
   // Room to spare keeps a run of small growths from copying a large block each time.
-  void* moved = size > had && size < had + had / 4 && had >= MiB ? heap_malloc(heap, had + had / 4) : nullptr;
+  const std::size_t ample = had + had / 4;
+  const bool creeps = size > had && size < ample && had >= MiB;
+  void* moved = creeps && into.can_spare(size, ample) ? heap_malloc(heap, ample) : nullptr;
   if (moved == nullptr) moved = heap_malloc(heap, size);
   if (moved == nullptr) return fits ? block : nullptr;
   std::memcpy(moved, block, std::min(had, size));
@@ -224,6 +231,17 @@ Heap::Refusal Heap::try_allocate(detail::Share& share, BlockRequest request, voi
   raise_to(peak_, *drawn);
   if (request.zeroed && !fresh) std::memset(block, 0, request.size);
   return Refusal::none;
+}
+
+bool Heap::may_keep(const void* block) const noexcept {
+  const HeapNumber home = detail::heap_of(block);
+  return home == number_ || (terms_.overflow != nullptr && home == terms_.overflow->number_);
+}
+
+bool Heap::can_spare(std::size_t needed, std::size_t wanted) const noexcept {
+  const std::uint64_t room = terms_.capacity - drawn_.load(std::memory_order_relaxed);
+  // mimalloc rounds a large size up by less than a quarter.
+  return wanted + wanted / 4 <= room || (terms_.overflow != nullptr && needed > room);
 }
 
 void Heap::free(void* block, std::size_t size) noexcept {

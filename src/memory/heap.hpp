@@ -27,6 +27,12 @@ class Heap {
   void take_back(std::size_t credit) noexcept { drawn_.fetch_sub(credit, std::memory_order_release); }
   void trim() noexcept;
 
+  /// Whether `block` lies here, or where this heap spills.
+  [[nodiscard]] bool may_keep(const void* block) const noexcept;
+
+  /// Whether asking for `wanted` bytes in place of `needed` would cause no refusal or spill of its own.
+  [[nodiscard]] bool can_spare(std::size_t needed, std::size_t wanted) const noexcept;
+
   void rebind(const Places& places);
   [[nodiscard]] Places places() const;
   [[nodiscard]] ArenaStatistics statistics() const;

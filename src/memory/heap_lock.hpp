@@ -8,6 +8,9 @@
 
 namespace memferry {
 
+/// A guard with no heap. A call that reaches it turns it into kUnplaced, which shows whose malloc that was.
+inline constexpr detail::HeapNumber kProbeHeap = detail::kHeaps + 1;
+
 /// While it lives, malloc on this thread stays out of the heaps. Do not park under it.
 class Unplaced {
  public:

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "memferry/base/error.hpp"
+#include "memory/heap_lock.hpp"
 #include "memory/pages.hpp"
 
 namespace memferry {
@@ -11,21 +12,19 @@ namespace {
 
 std::atomic<bool> malloc_loaded{false};
 
-void* guard_for(const Arena& arena) { return reinterpret_cast<void*>(std::uintptr_t{arena.heap()}); }
+void* guard_for(detail::HeapNumber heap) { return reinterpret_cast<void*>(std::uintptr_t{heap}); }
 
 // An allocator or sanitizer that loads earlier keeps malloc, or only new, for itself.
 bool guards_take_effect() {
-  void* const outer = detail::exchange_guard(guard_for(Arena::at("local", WhenFull::spill)));
   // The compiler may drop a call of its own builtin, or move it past the guard.
   void* (*volatile c_allocate)(std::size_t) = std::malloc;
   void* (*volatile cpp_allocate)(std::size_t, const std::nothrow_t&) = ::operator new;
-  void* const from_c = c_allocate(1);
-  void* const from_cpp = cpp_allocate(1, std::nothrow);
-  detail::exchange_guard(outer);
-  const bool placed = detail::heap_of(from_c) != 0 && detail::heap_of(from_cpp) != 0;
-  std::free(from_c);
-  ::operator delete(from_cpp);
-  return placed;
+  void* const outer = detail::exchange_guard(guard_for(kProbeHeap));
+  std::free(c_allocate(1));
+  void* const after_c = detail::exchange_guard(guard_for(kProbeHeap));
+  ::operator delete(cpp_allocate(1, std::nothrow));
+  void* const after_cpp = detail::exchange_guard(outer);
+  return after_c == guard_for(detail::kUnplaced) && after_cpp == after_c;
 }
 
 }  // namespace
@@ -55,7 +54,7 @@ PlaceGuard::PlaceGuard(Arena& arena) {
                               : "a PlaceGuard needs memferry's malloc: link memferry::malloc "
                                 "(-lmemferry_malloc), or start the program with `memferry run`");
   }
-  outer_ = detail::exchange_guard(guard_for(arena));
+  outer_ = detail::exchange_guard(guard_for(arena.heap()));
 }
 
 PlaceGuard::~PlaceGuard() { detail::exchange_guard(outer_); }

@@ -9,7 +9,7 @@
 namespace memferry {
 namespace {
 
-using Shares = std::array<detail::Share, detail::kHeaps + 1>;
+using Shares = std::array<detail::Share, kProbeHeap + 1>;
 
 // With no credit and no room for any, so the quick paths never write to it.
 constinit Shares no_shares;
@@ -55,8 +55,10 @@ void unlock_heaps_after_fork() {
   detail::thread_guard = guard_before_fork;
 }
 
-[[maybe_unused]] const int kHeapsAcrossFork =
-    pthread_atfork(lock_heaps_for_fork, unlock_heaps_after_fork, unlock_heaps_after_fork);
+// The first to register locks last. The library's other handlers wait for threads that may be allocating.
+[[gnu::constructor(101)]] void guard_heaps_across_fork() {
+  pthread_atfork(lock_heaps_for_fork, unlock_heaps_after_fork, unlock_heaps_after_fork);
+}
 
 }  // namespace
 

@@ -1,5 +1,6 @@
 """`memferry run`, on programs that know nothing of memferry."""
 
+import os
 import random
 import signal
 import subprocess
@@ -20,6 +21,13 @@ def test_a_pipeline_keeps_its_input_output_and_status():
     assert (done.returncode, done.stderr) == (7, "")
     assert done.stdout.split() == [str(n) for n in sorted(numbers)]
     assert run("--place", "local", "--", "sh", "-c", "kill $$").returncode == -signal.SIGTERM
+
+
+def test_the_program_gets_no_variable_that_python_set():
+    # In the C locale Python sets LC_CTYPE, which would change what wc counts.
+    given = {name: value for name, value in os.environ.items() if not name.startswith(("LC_", "LANG"))}
+    seen = run("--place", "local", "env", "-0", env=given).stdout.split("\0")[:-1]
+    assert {entry.partition("=")[0] for entry in seen} == {*given, "LD_PRELOAD", "MEMFERRY_PLACE"}
 
 
 def test_the_capacity_holds_unless_it_may_spill():

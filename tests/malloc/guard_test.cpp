@@ -1,13 +1,16 @@
 // This program links the malloc library, so it cannot run under a sanitizer.
+#include <dlfcn.h>
 #include <malloc.h>
 
 #include <future>
 #include <map>
 #include <thread>
 
+#include "memferry/base/park.hpp"
 #include "memferry/base/size.hpp"
 #include "memferry/memory/place_guard.hpp"
 #include "memferry/topology/machine.hpp"
+#include "move/file/fork_gate.hpp"
 #include "support/support.hpp"
 
 namespace memferry::testing {
@@ -70,6 +73,14 @@ TEST(Guard, TakesEveryWayToAllocate) {
   EXPECT_EQ(arena.statistics().used, 0U);
 }
 
+TEST(Guard, LeavesAnAlignmentThatNoArenaHasToTheNextAllocator) {
+  Arena arena("local");
+  void* block = (PlaceGuard(arena), aligned_alloc(32 * MiB, 32 * MiB));
+  EXPECT_NE(block, nullptr);
+  EXPECT_EQ(reinterpret_cast<std::uintptr_t>(block) % (32 * MiB), 0U);
+  free(block);
+}
+
 TEST(Guard, ReallocCarriesBytesInAndOut) {
   Arena arena("local");
   void* outside = strdup("the same text");
@@ -110,6 +121,31 @@ TEST(Guard, ServesDestructorsThatRunAsAThreadEnds) {
   for (int i = 0; i < 20; ++i) std::thread([] { pthread_setspecific(key, &key); }).join();
   EXPECT_EQ(calls, 60);
   EXPECT_EQ(arena.statistics().used, 0U);
+}
+
+TEST(Guard, AForkLetsCopiesAllocateWhileItWaitsForThem) {
+  EXPECT_TRUE(holds_in_child([] {
+    alarm(10);
+    Arena arena("local");
+    Event delaying;
+    const std::jthread engine([&] {
+      const file_engine::ForkDelay delay;
+      delaying.set();
+      while (!file_engine::ForkDelay::fork_waits()) std::this_thread::yield();
+      const PlaceGuard on(arena);
+      heap_of_new_block();
+    });
+    delaying.wait();
+    return holds_in_child([] { return true; });
+  }));
+}
+
+TEST(Malloc, KeepsTheErrorOfAFailedDlopen) {
+  ASSERT_EQ(dlopen("no-such-library.so", RTLD_NOW), nullptr);
+  void* block = realloc(aligned_alloc(64, 64), 100);
+  EXPECT_GE(malloc_usable_size(block), 100U);
+  free(block);
+  EXPECT_NE(dlerror(), nullptr);
 }
 
 TEST(Guard, TheSixtyFifthArenaIsRefusedByName) {

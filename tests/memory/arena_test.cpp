@@ -105,6 +105,8 @@ TEST(Arena, NamesThePlacesThatExist) {
     EXPECT_TRUE(fails(ErrorKind::unavailable, local, [&] { const Arena arena(name); })) << name;
   }
   EXPECT_TRUE(fails(ErrorKind::invalid_argument, "memory node", [] { const Arena arena("file:."); }));
+  EXPECT_TRUE(
+      fails(ErrorKind::unavailable, local, [] { const Arena arena("local", {.spill_to = "hbm:99"}); }));
   EXPECT_EQ(&Arena::at(local + "," + local), &Arena::at(local));
   EXPECT_TRUE(
       fails(ErrorKind::invalid_argument, "shared", [&] { Arena::at(local).rebind(find_place(local)); }));
@@ -159,6 +161,29 @@ TEST(Arena, ReallocKeepsTheBytesAndTheAccounts) {
   }
   detail::heap_free(block);
   EXPECT_EQ(first.statistics().used + second.statistics().used, 0U);
+}
+
+TEST(Arena, ABlockThatGrowsIsNotRefusedOrSpilledForItsSpareRoom) {
+  for (const WhenFull when_full : {WhenFull::fail, WhenFull::spill}) {
+    Arena arena("local", {.capacity = 17 * MiB, .when_full = when_full});
+    void* block = detail::heap_malloc(arena.heap(), 8 * MiB);
+    block = detail::heap_realloc(arena.heap(), block, 8 * MiB + 1);
+    ASSERT_EQ(detail::heap_of(block), arena.heap());
+    EXPECT_EQ(arena.statistics().refused + arena.statistics().spilled, 0U);
+    detail::heap_free(block);
+  }
+}
+
+TEST(Arena, ASpilledBlockGrowsWithFewCopies) {
+  Arena arena("local", {.capacity = KiB, .when_full = WhenFull::spill});
+  void* block = detail::heap_malloc(arena.heap(), 2 * MiB);
+  int copies = 0;
+  for (std::size_t more = 1; more <= 100; ++more) {
+    void* grown = detail::heap_realloc(arena.heap(), block, 2 * MiB + 100 * more);
+    copies += std::exchange(block, grown) != grown;
+  }
+  EXPECT_EQ(copies, 1);
+  detail::heap_free(block);
 }
 
 // Blocks of random sizes pass through a common table, so most are freed by another thread, or a later one.

@@ -53,7 +53,7 @@ def test_a_full_arena_raises_or_spills():
     with full, mf.place(mf.Arena("local", "1MiB")):
         np.empty(2 << 20, "u1")
     assert not is_placed()
-    arena = mf.Arena("local", "1MiB", spill=True, spill_to="big")
+    arena = mf.Arena("local", "1MiB", spill_to="big")
     with mf.place(arena):
         assert np.empty(2 << 20, "u1").size
     assert arena.statistics().spilled == 2 << 20

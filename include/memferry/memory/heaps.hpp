@@ -17,6 +17,7 @@ inline constexpr HeapNumber kHeaps = 64;
 
 /// What malloc gives to every block of this size or more.
 inline constexpr std::size_t kPlainAlignment = 16;
+inline constexpr std::size_t kLargestAlignment = 16 << 20;
 
 /// One thread's part of one heap. Other threads only read it, unless the heap is unused.
 struct Share {

@@ -19,7 +19,7 @@ def run(command: Sequence[str], place: str, capacity: str | None, spill_to: str 
         "MEMFERRY_CAPACITY": capacity,
         "MEMFERRY_SPILL_TO": spill_to and ",".join(map(str, _core.Arena.at(spill_to, True).places())),
     }
-    environment = {name: value for name, value in (os.environ | settings).items() if value is not None}
+    environment = {name: value for name, value in (_as_given() | settings).items() if value is not None}
     # LD_PRELOAD splits at spaces, and LD_LIBRARY_PATH does not.
     if " " in str(_LIBRARY):
         _put_first(environment, "LD_LIBRARY_PATH", str(_LIBRARY.parent))
@@ -33,6 +33,14 @@ def run(command: Sequence[str], place: str, capacity: str | None, spill_to: str 
         os.execvpe(command[0], list(command), environment)
     except OSError as error:
         raise OSError(f"cannot run {command[0]}: {error.strerror}") from None
+
+
+def _as_given() -> dict[str, str]:
+    """The environment before Python added to it, as it does with LC_CTYPE in the C locale."""
+    entries = (
+        entry.partition("=") for entry in os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    )
+    return {name: value for name, _, value in entries if name}
 
 
 def _put_first(environment: dict[str, str], name: str, item: str) -> None:

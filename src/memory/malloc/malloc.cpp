@@ -29,12 +29,25 @@ HeapNumber current_heap() noexcept {
   return guard == kUnplaced ? 0 : guard;
 }
 
-// The function that `own` hides. glibc's dlsym allocates only when it fails.
 template <auto own>
-decltype(own) hidden(const char* name) noexcept {
-  static std::atomic<void*> found{nullptr};
-  if (found.load(std::memory_order_relaxed) == nullptr) found = dlsym(RTLD_NEXT, name);
-  return reinterpret_cast<decltype(own)>(found.load(std::memory_order_relaxed));
+std::atomic<void*> next_of{nullptr};
+
+// All at once, at the process's first call: a later dlsym would clear the program's dlerror, and free it.
+// glibc's dlsym allocates only when it fails.
+[[gnu::noinline]] void find_next_allocator() noexcept {
+  next_of<free> = dlsym(RTLD_NEXT, "free");
+  next_of<malloc> = dlsym(RTLD_NEXT, "malloc");
+  next_of<calloc> = dlsym(RTLD_NEXT, "calloc");
+  next_of<realloc> = dlsym(RTLD_NEXT, "realloc");
+  next_of<memalign> = dlsym(RTLD_NEXT, "memalign");
+  next_of<malloc_usable_size> = dlsym(RTLD_NEXT, "malloc_usable_size");
+}
+
+// The function that `own` hides.
+template <auto own>
+decltype(own) hidden() noexcept {
+  if (next_of<own>.load(std::memory_order_relaxed) == nullptr) find_next_allocator();
+  return reinterpret_cast<decltype(own)>(next_of<own>.load(std::memory_order_relaxed));
 }
 
 [[gnu::constructor]] void start() {
@@ -62,30 +75,30 @@ extern "C" {
 
 void* malloc(std::size_t size) noexcept {
   const HeapNumber heap = current_heap();
-  return heap != 0 ? heap_malloc(heap, size) : hidden<malloc>("malloc")(size);
+  return heap != 0 ? heap_malloc(heap, size) : hidden<malloc>()(size);
 }
 
 void free(void* block) noexcept {
   if (heap_of(block) != 0) return heap_free(block);
-  hidden<free>("free")(block);
+  hidden<free>()(block);
 }
 
 std::size_t malloc_usable_size(void* block) noexcept {
   if (heap_of(block) != 0) return allocator_calls.size_of(block);
-  return hidden<malloc_usable_size>("malloc_usable_size")(block);
+  return hidden<malloc_usable_size>()(block);
 }
 
 void* calloc(std::size_t count, std::size_t size) noexcept {
   const HeapNumber heap = current_heap();
   std::size_t total = 0;
-  if (heap == 0 || __builtin_mul_overflow(count, size, &total)) return hidden<calloc>("calloc")(count, size);
+  if (heap == 0 || __builtin_mul_overflow(count, size, &total)) return hidden<calloc>()(count, size);
   return take_block_slowly(heap, {.size = total, .zeroed = true});
 }
 
 void* realloc(void* block, std::size_t size) noexcept {
   const HeapNumber heap = current_heap();
   const bool ours = heap_of(block) != 0;
-  if (!ours && heap == 0) return hidden<realloc>("realloc")(block, size);
+  if (!ours && heap == 0) return hidden<realloc>()(block, size);
   if (block == nullptr) return malloc(size);
   if (size != 0 && ours && heap != 0) return heap_realloc(heap, block, size);
   // It changes allocators, or is freed as glibc would.
@@ -97,7 +110,7 @@ void* realloc(void* block, std::size_t size) noexcept {
 
 void* memalign(std::size_t alignment, std::size_t size) noexcept {
   const HeapNumber heap = current_heap();
-  if (heap == 0 || alignment > SIZE_MAX / 2) return hidden<memalign>("memalign")(alignment, size);
+  if (heap == 0 || alignment > kLargestAlignment) return hidden<memalign>()(alignment, size);
   return take_block_slowly(heap, {.size = size, .alignment = std::bit_ceil(alignment)});
 }
 
