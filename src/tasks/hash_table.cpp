@@ -1,5 +1,7 @@
 #include "memferry/tasks/hash_table.hpp"
 
+#include <random>
+
 #include "memferry/tasks/scheduler.hpp"
 
 namespace memferry::detail {
@@ -7,6 +9,11 @@ namespace memferry::detail {
 std::size_t segments_per_shard(std::size_t shards) {
   constexpr std::size_t kLeast = 128, kPerThread = 16;
   return std::max(kLeast, kPerThread * Machine::current().threads()) / shards + 1;
+}
+
+std::uint64_t fresh_multiplier() {
+  static std::atomic<std::uint64_t> calls = 0;
+  return std::mt19937_64(Clock::now().time_since_epoch().count() + ++calls)() | 1;
 }
 
 void visit_segments(std::span<const Home> shards, std::size_t segments,

@@ -1,3 +1,5 @@
+#include <ranges>
+
 #include "guest/guest.hpp"
 #include "memferry/tasks/hash_table.hpp"
 #include "memferry/tasks/replicated.hpp"
@@ -32,6 +34,22 @@ TEST(Tables, ShardsLieOnTheirNodesAndAreVisitedThere) {
     });
     EXPECT_EQ(visited, 300);
   }
+}
+
+TEST(Tables, AFullNodeRefusesAndLosesNoEntry) {
+  // In a child, since the shared arena keeps its pages.
+  EXPECT_TRUE(holds_in_child([] {
+    const NearlyFull full(2, 6 * MiB);
+    HashTable<int, std::array<int, 30>> table({.places = {"hbm"}});
+    int count = 0;
+    try {
+      for (; count < 1'000'000; ++count) table.insert(count, std::array<int, 30>{count});
+    } catch (const std::bad_alloc&) {
+      const auto kept = [&](int key) { return table.find(key) == std::array<int, 30>{key}; };
+      return std::cmp_equal(table.size(), count) && std::ranges::all_of(std::views::iota(0, count), kept);
+    }
+    return false;
+  }));
 }
 
 template <class Vector>

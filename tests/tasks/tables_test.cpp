@@ -90,6 +90,72 @@ TEST(HashTable, ThreadsLoseNothingWhileItGrows) {
   for (int key = 0; key < kShared; ++key) EXPECT_EQ(table.find(-key), kThreads * kEach / kShared);
 }
 
+// Keys that come in the order of their slots pile up at one end of a smaller array, in quadratic time.
+TEST(HashTable, TwoTablesShareTheirShardsButNotTheirOrder) {
+  constexpr int kKeys = 10'000;
+  std::array<std::vector<int>, 2> orders;
+  std::array<std::vector<const Place*>, 2> places;
+  Scheduler one_worker({.workers = 1});
+  for (const int number : {0, 1}) {
+    HashTable<int, int> table;
+    for (int key = 0; key < kKeys; ++key) {
+      table.insert(key, 0);
+      places[number].push_back(&table.place_of(key));
+    }
+    // A generic function that writes must compile, too.
+    const auto note = [&](const auto& key, auto& value) { orders[number].push_back(value = key); };
+    one_worker.spawn([&] { table.for_each(note); }).get();
+  }
+  EXPECT_TRUE(places[0] == places[1]);
+  std::vector<int> follower(kKeys);
+  for (int i = 1; i < kKeys; ++i) follower[orders[0][i - 1]] = orders[0][i];
+  int alike = 0;
+  for (int i = 1; i < kKeys; ++i) alike += follower[orders[1][i - 1]] == orders[1][i];
+  EXPECT_LT(alike, kKeys / 10);
+}
+
+// Hashing, comparing and copying it each throw when their turn comes.
+struct Moody {
+  explicit Moody(int given) : number(given) {}
+  Moody(const Moody& other) : number(other.use()) {}
+  Moody(Moody&&) noexcept = default;
+  bool operator==(const Moody& other) const { return use() == other.number; }
+
+  [[nodiscard]] int use() const {
+    if (uses_left-- == 0) throw Error::invalid("key");
+    return number;
+  }
+
+  int number;
+  static inline int uses_left = -1;
+};
+
+TEST(HashTable, AKeyThatThrowsChangesNothing) {
+  const auto hash = [](const Moody& key) -> std::size_t { return key.use() / 2; };
+  HashTable<Moody, std::string, decltype(hash)> table;
+  std::unordered_map<int, std::string> plain;
+  std::mt19937 random(1);
+  for (int step = 0; step < 4000; ++step) {
+    const Moody key(static_cast<int>(random() % 3000));
+    const std::string value(30, static_cast<char>(step));
+    Moody::uses_left = static_cast<int>(random() % 6);
+    try {
+      if (step % 4 == 0) {
+        table.erase(key);
+        plain.erase(key.number);
+      } else {
+        table.insert_or_assign(key, value);
+        plain[key.number] = value;
+      }
+    } catch (const Error&) {
+      ASSERT_EQ(table.size(), plain.size());
+    }
+  }
+  Moody::uses_left = -1;
+  EXPECT_EQ(table.size(), plain.size());
+  for (const auto& [number, value] : plain) ASSERT_EQ(table.find(Moody(number)), value);
+}
+
 // It cannot move, is more than usually aligned, and counts its instances.
 struct alignas(256) Anchored {
   explicit Anchored(bool fail = false) {
@@ -189,6 +255,28 @@ TEST(Replicated, ReadersSeeWholeValuesInOrder) {
     }
   });
   EXPECT_EQ(numbers.read()->get_allocator().resource(), &Arena::at(*numbers.places()[0]));
+}
+
+TEST(Replicated, TasksThatChangeThreadsNeverSeeAnOlderValue) {
+  constexpr int kWriters = 3, kUpdates = 60;
+  Scheduler scheduler({.workers = 3});
+  Replicated<Numbers> numbers(Numbers(1, 0));
+  const auto update_and_read = [&] {
+    for (int i = 0; i < kUpdates; ++i) {
+      int written = 0;
+      numbers.update([&](Numbers& next) {
+        written = ++next[0];
+        scheduler.spawn([] {}).get();
+      });
+      const auto before = numbers.read();
+      scheduler.spawn([&] { EXPECT_GE(numbers.read()->front(), before->front()); }).get();
+      EXPECT_GE(before->front(), written);
+    }
+  };
+  std::array<Future<void>, kWriters> writers;
+  for (Future<void>& writer : writers) writer = scheduler.spawn(update_and_read);
+  for (Future<void>& writer : writers) writer.get();
+  EXPECT_EQ(numbers.read()->front(), kWriters * kUpdates);
 }
 
 // It is copied well so many more times.

@@ -47,6 +47,9 @@ struct TableEqual {
 /// Enough that threads seldom meet at a lock.
 [[nodiscard]] std::size_t segments_per_shard(std::size_t shards);
 
+/// An odd number that is new at each call, in any process.
+[[nodiscard]] std::uint64_t fresh_multiplier();
+
 /// Calls `visit(shard, segment)` for each, in tasks on the CPUs of that shard's node.
 void visit_segments(std::span<const Home> shards, std::size_t segments,
                     const std::function<void(std::size_t, std::size_t)>& visit);
@@ -171,7 +174,7 @@ class HashTable {
   }
 
   /// The same for reading, beside other readers.
-  template <std::invocable<const Key&, const Value&> Each>
+  template <class Each>  // A constraint would compile a generic `each` that writes with a const Value.
   void for_each(const Each& each) const {
     each_entry<std::shared_lock>(
         [&](const Segment&, const Entry& entry) { each(entry.first, entry.second); });
@@ -255,7 +258,7 @@ class HashTable {
   bool locate(K&& given, const Action& action) const {
     decltype(auto) key = as_key(std::forward<K>(given));
     const std::uint64_t hash = mixed_hash(key);
-    const std::uint32_t tag = static_cast<std::uint32_t>(hash) | Segment::kFull;
+    const std::uint32_t tag = static_cast<std::uint32_t>(hash * slot_order_ >> 32) | Segment::kFull;
     Segment& segment = segment_for(hash);
     segment.prefetch(tag);
     const Lock<detail::SharedLock> lock(segment.lock);
@@ -279,6 +282,11 @@ class HashTable {
 
   [[no_unique_address]] Hash hash_;
   [[no_unique_address]] Equal equal_;
+
+  /// With one order for all tables, keys that come from another's for_each would fill one end of each
+  /// array first, in quadratic time.
+  const std::uint64_t slot_order_ = detail::fresh_multiplier();
+
   std::vector<detail::Home> homes_;
   std::vector<std::vector<Segment, ArenaAllocator<Segment>>> shards_;
   std::vector<Segment*> segments_;  // Those of all shards.
