@@ -8,8 +8,29 @@
 #include "support/flushes.hpp"
 #include "support/stores.hpp"
 
+namespace {
+thread_local std::function<void(int)> before_fsync;
+}  // namespace
+
+extern "C" int fsync(int descriptor) {
+  if (before_fsync) before_fsync(descriptor);
+  return static_cast<int>(syscall(SYS_fsync, descriptor));
+}
+
 namespace memferry::testing {
 namespace {
+
+// As version 1 stores them. Every later version must open these very bytes.
+constexpr std::string_view kDeviceSample(
+    "memferry\1\0\0\0\x3b\0\0\0\0\x10\x20\0\0\0\0\0"
+    "\0\0\x20\0\0\0\0\0\5\0\0\0\0\0\0\0\2\0\0\0\1\0\0\0abn"
+    "\xd1\x96\x14\x51\xbd\x3a\x0b\xa5",
+    59);
+
+Bytes bytes_in(std::string_view text) {
+  const auto bytes = std::as_bytes(std::span(text));
+  return {bytes.begin(), bytes.end()};
+}
 
 class PmemFolder : public ::testing::Test {
  protected:
@@ -24,6 +45,22 @@ TEST_F(PmemFolder, KeepsNamedBuffers) {
   expect_processes_to_take_turns(store_);
   expect_a_kill_to_lose_nothing(store_);
   EXPECT_TRUE(std::filesystem::is_empty(dir_.path()));
+}
+
+TEST_F(PmemFolder, ANameIsDurableAfterItsFileAndBeforeItsUse) {
+  std::string synced;
+  before_fsync = [&](int descriptor) {
+    synced +=
+        std::filesystem::is_directory("/proc/self/fd/" + std::to_string(descriptor)) ? "folder" : "file";
+    synced += exists(dir_.path() / "a.pmem") ? "+ " : "- ";
+  };
+  store_.create("a", 1);
+  EXPECT_EQ(std::exchange(synced, ""), "file- file+ folder+ ");
+  (void)store_.open("a");
+  EXPECT_EQ(std::exchange(synced, ""), "folder+ ") << "its creator may have been killed";
+  store_.remove("a");
+  EXPECT_EQ(synced, "folder- ");
+  before_fsync = nullptr;
 }
 
 TEST_F(PmemFolder, BuffersKnowTheirPlace) {
@@ -47,6 +84,7 @@ TEST_F(PmemFolder, SaysWhatIsNotPersistentMemory) {
   EXPECT_TRUE(refused("pmem:/dev/null", "neither a folder nor a DAX device"));
   EXPECT_TRUE(refused("pmem:/dev/shm", "volatile"));
   EXPECT_TRUE(refused("local", "keeps nothing across a restart"));
+  EXPECT_TRUE(refused(dir_.path(), "write " + place_));
   EXPECT_TRUE(refused("pmem:999", "no place 'pmem:999'"));
   unsetenv("MEMFERRY_PMEM_ON_DISK");
   EXPECT_TRUE(refused(place_, "not on persistent memory with DAX"));
@@ -173,12 +211,7 @@ TEST(PmemDevice, RefusesWhatItCannotReadAndChangesNothing) {
 }
 
 TEST(PmemDevice, TheFormatIsAsDocumented) {
-  const std::string_view stored(
-      "memferry\1\0\0\0\x3b\0\0\0\0\x10\x20\0\0\0\0\0"
-      "\0\0\x20\0\0\0\0\0\5\0\0\0\0\0\0\0\2\0\0\0\1\0\0\0abn"
-      "\xd1\x96\x14\x51\xbd\x3a\x0b\xa5",
-      59);
-  const auto bytes = std::as_bytes(std::span(stored));
+  const auto bytes = std::as_bytes(std::span(kDeviceSample));
   EXPECT_TRUE(same_bytes(pmem::Directory{0x201000, {{"ab", "n", {0x200000, 5}}}}.encode(), bytes));
   EXPECT_TRUE(pmem::Directory::decode(bytes, ""));
   for (std::size_t at = 0; at < bytes.size(); ++at) {
@@ -187,6 +220,28 @@ TEST(PmemDevice, TheFormatIsAsDocumented) {
     const bool later_version = at > 8 && at < 12;
     EXPECT_TRUE(later_version || !pmem::Directory::decode(damaged, "")) << at;
     EXPECT_FALSE(pmem::Directory::decode(bytes.first(at), ""));
+  }
+}
+
+TEST(PmemDevice, OpensEitherCopyOfVersionOneAndMakesItDurable) {
+  const PretendGranularity pretend("cache_line");
+  for (const std::uint64_t copy : {0 * MiB, 1 * MiB}) {
+    const DeviceImage image(128 * KiB);
+    const auto store = image.open();
+    // As by a process that was killed before it flushed them.
+    image.write(copy, bytes_in(kDeviceSample));
+    image.write(DeviceImage::kHead, bytes_in("ferry"));
+    Bytes durable;
+    const OnFlush hear([&](std::span<const std::byte> flushed) {
+      durable.assign(flushed.begin(), flushed.end());
+      return 0;
+    });
+    const NamedBuffer buffer = store->open("ab");
+    EXPECT_TRUE(same_bytes(durable, bytes_in(kDeviceSample)));
+    EXPECT_EQ(buffer.note(), "n");
+    (void)store->create("later", 9, holding(Bytes(9, std::byte{1})));
+    EXPECT_TRUE(same_bytes(buffer.span(), bytes_in("ferry")));
+    EXPECT_EQ(store->list(), (Sizes{{"ab", 5}, {"later", 9}}));
   }
 }
 
@@ -205,7 +260,9 @@ TEST(PmemDevice, PowerMayFailAtAnyMoment) {
   const PretendGranularity pretend("cache_line");
   const DeviceImage image(32 * KiB), afterwards(32 * KiB);
   const auto store = image.open();
+  bool restarted = false;
   const auto contents_of = [&](const Bytes& bytes) {
+    restarted = true;
     afterwards.write(0, bytes);
     const auto reopened = afterwards.open();
     Contents contents;
@@ -213,12 +270,14 @@ TEST(PmemDevice, PowerMayFailAtAnyMoment) {
       const Buffer buffer = reopened->open(name);
       contents[name].assign(buffer.data(), buffer.data() + size);
     }
+    restarted = false;
     return contents;
   };
   Bytes medium = image.read();
   Contents before, after;
   std::mt19937 random(1);
   const OnFlush power_fails([&](std::span<const std::byte> flushed) {
+    if (restarted) return 0;
     // Of the words that are stored but not flushed, any may have reached the medium.
     const Bytes cached = image.read();
     Bytes torn = medium;

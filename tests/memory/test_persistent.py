@@ -36,6 +36,17 @@ def test_an_array_outlives_its_process(store):
     assert (store.granularity, mf.where(points)) == ("page", {store.place.name: 60})
 
 
+def test_opens_a_file_of_version_one(store, folder):
+    """Every later version must open these very bytes."""
+    header = bytes.fromhex("6d656d66 65727279 01000000 4d000000 00100000 00000000")
+    record = bytes.fromhex("00000000 00000000 0c000000 00000000 00000000 15000000") + b"numpy ('<i2', (2, 3))"
+    trailer = header + record + bytes.fromhex("94eecf73df781d3e")
+    items = bytes.fromhex("0000 0100 0200 0300 0400 0500")
+    (folder / "old.pmem").write_bytes(items.ljust(4096, b"\0") + trailer.ljust(4096, b"\0"))
+    assert store.list() == {"old": 12}
+    assert store.open("old").tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
 def test_a_pmem_place_serves_arrays_streams_and_caches(store):
     array = mf.empty(300_000, "i8", place=store.place)
     mf.fill(array, 0).wait()

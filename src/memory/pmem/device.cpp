@@ -128,6 +128,8 @@ class Device final : public Store {
       if (const auto& sound = copies[0] ? copies[0] : copies[1]) {
         directory = *sound;
         spare_ = copies[0] ? 1 : 0;
+        // Its writer may have been killed before it flushed.
+        persist(copy(1 - spare_).first(directory.encode().size()));
       } else if (is_blank()) {
         blank_ = true;
       } else if (Directory::is_marked(copy(0)) || Directory::is_marked(copy(1))) {

@@ -79,6 +79,8 @@ class Folder final : public Store {
     const Descriptor file = open_named(name, O_RDWR);
     Record record = record_of(file, name);
     require_dax(file);
+    // Its creator may have been killed before the name was durable.
+    sync_names();
     return {map_file(file.get(), place, record.extent.size), std::move(record.note)};
   }
 

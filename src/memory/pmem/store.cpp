@@ -105,6 +105,9 @@ std::string checked_name(std::string_view name) {
 }
 
 const Store& store_at(std::string_view name) {
+  if (name.starts_with('/') || name.starts_with('.')) {
+    throw Error(ErrorKind::unavailable, "a path is not a place's name; write pmem:" + std::string(name));
+  }
   const Place& place = find_place(name);
   if (const Store* store = known_store(place.name)) return *store;
   throw Error(
