@@ -42,7 +42,13 @@ void bind_memory(nb::module_& module) {
       },
       "place"_a, "size"_a, "prefault"_a, nb::call_guard<WithoutGil>());
   module.def(
-      "where", [](nb::handle array) { return where(view_of(array).hull()); }, "array"_a);
+      "where",
+      [](nb::handle array) {
+        const ArrayView view = view_of(array);
+        const WithoutGil unlocked;
+        return where(view.hull());
+      },
+      "array"_a);
 
   nb::class_<File>(module, "File")
       .def_static(

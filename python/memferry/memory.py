@@ -43,7 +43,7 @@ def plain_layout(shape: int | Sequence[int], dtype: npt.DTypeLike) -> tuple[tupl
 def where(data: object) -> dict[str, int]:
     """Return how many of the bytes of `data` lie at each place. Untouched pages lie nowhere.
 
-    For an Arena, it counts its pages, with the free room in them.
+    A strided array counts with its gaps, and an Arena with the free room in its pages.
     """
     if isinstance(data, Arena):
         return data._native.where()

@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "memferry/base/error.hpp"
+#include "topology/text.hpp"
 
 namespace memferry {
 namespace {
@@ -67,6 +68,13 @@ std::vector<Area> areas_of(std::span<const std::byte> bytes, Detail detail) {
     }
   }
   return areas;
+}
+
+std::size_t spare_areas() {
+  const std::size_t limit =
+      topology::to_number(topology::read_text("/proc/sys/vm/max_map_count")).value_or(65'530);
+  const std::size_t taken = std::ranges::count(topology::read_text("/proc/self/maps"), '\n') + limit / 4;
+  return limit - std::min(limit, taken);
 }
 
 }  // namespace memferry

@@ -50,4 +50,7 @@ enum class Detail { brief, full };
 /// The areas that hold any of `bytes`, ascending. Throws if the list cannot be read.
 [[nodiscard]] std::vector<Area> areas_of(std::span<const std::byte> bytes, Detail detail);
 
+/// How many more areas the process can have and still keep a quarter of vm.max_map_count free.
+[[nodiscard]] std::size_t spare_areas();
+
 }  // namespace memferry

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "memferry/base/size.hpp"
-#include "memferry/topology/place.hpp"
+#include "memferry/memory/region.hpp"
 
 namespace memferry {
 
@@ -24,6 +24,11 @@ struct PageRun {
 
 /// In the place of a node: a page that takes no memory, and one in memory whose node the kernel withholds.
 inline constexpr int kAbsent = -1, kWithheld = -2;
+
+/// Whether the CPU sees `place` though it is no node. Such a place is known only by its buffers.
+[[nodiscard]] inline bool beside_the_nodes(const Place& place) {
+  return place.addressable && !place.node && &place != &host_place();
+}
 
 /// Why move_pages cannot be used here, on a machine where that matters.
 [[nodiscard]] std::optional<std::string> why_no_page_moves();

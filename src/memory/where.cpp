@@ -33,11 +33,6 @@ const Place* place_by_sample(std::span<const std::byte> bytes) {
   return nodes[0] == nodes[1] && nodes[1] == nodes[2] ? place_of_node(nodes[0]) : nullptr;
 }
 
-// A place that is no node is known only by its buffers.
-bool beside_the_nodes(const Place& place) {
-  return place.addressable && !place.node && &place != &host_place();
-}
-
 }  // namespace
 
 std::map<std::string, std::uint64_t> where(std::span<const std::byte> bytes) {

@@ -1,3 +1,4 @@
+#include <liburing.h>
 #include <sys/resource.h>
 #include <sys/uio.h>
 
@@ -241,6 +242,42 @@ TEST(Migration, ReportsAPinnedPageAndMovesTheOthers) {
     for (const int end : ends) close(end);
     EXPECT_EQ(migrate(pages.bytes(), "dram:1").report().moved, stayed);
   }
+}
+
+TEST(Migration, ARegisteredBufferStillGetsItsReads) {
+  // In a child, since the kernel lets go of the pages some time after the ring is closed.
+  EXPECT_TRUE(holds_in_child([] {
+    const FreshPages pages("dram:0", Bytes(4 * MiB));
+    const iovec registered{pages.bytes().data(), page_size()};
+    const int file = memfd_create("source", 0);
+    io_uring ring{};
+    if (write(file, "!", 1) != 1 || io_uring_queue_init(1, &ring, 0) != 0 ||
+        io_uring_register_buffers(&ring, &registered, 1) != 0) {
+      return false;
+    }
+    const Migration migration = migrate(pages.bytes(), "dram:1", {.exclusive = true});
+    const std::uint64_t stayed = bytes_left(migration.report(), Cause::busy);
+    io_uring_prep_read_fixed(io_uring_get_sqe(&ring), file, registered.iov_base, 1, 0, 0);
+    io_uring_submit_and_wait(&ring, 1);
+    return pages.bytes()[0] == std::byte{'!'} && stayed != 0 && migration.report().moved >= 2 * MiB;
+  }));
+}
+
+TEST(Migration, LeavesTheProcessRoomForMappings) {
+  constexpr std::size_t kRanges = 300;
+  const FreshPages pages("dram:0", Bytes(2 * kRanges * page_size()), false);
+  std::vector<Region> ranges(kRanges);
+  for (std::size_t i = 0; i < kRanges; ++i) ranges[i] = Region::of(pages.bytes(2 * i * page_size(), 8));
+  const auto mappings = [] {
+    return areas_of({static_cast<const std::byte*>(nullptr), INT64_MAX}, Detail::brief).size();
+  };
+  const std::size_t before = mappings(), limit = before + kRanges;
+  std::ofstream("/proc/sys/vm/max_map_count") << limit;
+  const std::uint64_t moved = migrate(ranges, "cxl:3").report().moved;
+  std::ofstream("/proc/sys/vm/max_map_count") << 65530;
+  EXPECT_EQ(moved, 8 * kRanges);
+  EXPECT_LE(mappings(), std::max(before, limit * 3 / 4) + 10);
+  EXPECT_EQ(nodes_of(ranges.back().address()), Nodes{3});
 }
 
 TEST(Migration, ReportsPagesThatAChildSharesUnlessItMayCopyThem) {

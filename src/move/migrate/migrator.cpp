@@ -23,6 +23,9 @@ constexpr std::uint64_t kLargestPiece = 16 * MiB, kPiecesPerThread = 4;
 // A piece that stays among replaced ones splits their area, and a process may have only 65,530.
 constexpr std::size_t kMostNotReplaced = 4096;
 
+// Each splits an area at both ends, and a Replacement is an area itself.
+constexpr std::size_t kAreasToBind = 2, kAreasToReplace = 3;
+
 Cause cause_of(Fate fate) {
   if (fate == Fate::no_room) return Cause::no_room;
   if (fate == Fate::busy) return Cause::busy;
@@ -97,7 +100,7 @@ void Migrator::attempt(Step step) noexcept {
 }
 
 void Migrator::prepare() {
-  bool replacing = exclusive_ && total_ >= kHugePage;
+  bool replacing = exclusive_ && total_ >= kHugePage && !any_pages_registered();
   if (replacing) {
     stretches_ = survey(ranges_, Detail::full);
     // A copy takes memory before the old pages are freed, and those that another process maps never are.
@@ -105,15 +108,23 @@ void Migrator::prepare() {
     for (const auto& [bytes, area] : stretches_) needed += std::min(bytes.size(), area->shared_bytes);
     replacing = needed <= Machine::current().available_memory();
   }
+  // A process with no area to spare can neither allocate nor start a thread. Pages move without one, too.
+  std::size_t spare = only_node() == nullptr ? spare_areas() : 0;
+  const auto afford = [&](std::size_t areas) {
+    if (areas > spare) return false;
+    spare -= areas;
+    return true;
+  };
   for (const Stretch& stretch : stretches_) {
     const PageRun pages = stretch.pages();
     split_huge_pages_at_ends(pages, place_);
+    const bool whole_area = pages.bytes.size() == stretch.area->end - stretch.area->begin;
     // First, so that a page which is touched while the others move is not missed.
-    if (const int code = prefer_place(pages.bytes, place_)) {
-      throw Error::system(
-          code, "cannot bind a range to " + place_.name + (code == ENOMEM ? " (see vm.max_map_count)" : ""));
+    if (const int code = whole_area || afford(kAreasToBind) ? prefer_place(pages.bytes, place_) : 0) {
+      throw Error::system(code, "cannot bind a range to " + place_.name);
     }
-    cut_into_pieces(stretch, replacing && replaceable(*stretch.area));
+    const bool large = stretch.bytes.size() >= kHugePage;
+    cut_into_pieces(stretch, replacing && large && replaceable(*stretch.area) && afford(kAreasToReplace));
   }
 }
 

@@ -10,6 +10,7 @@
 
 #include "memory/pages.hpp"
 #include "memory/relocation.hpp"
+#include "topology/text.hpp"
 
 namespace memferry::detail {
 namespace {
@@ -74,6 +75,10 @@ bool replaceable(const Area& area) {
   };
   return area.anonymous() && area.readable && area.protection_key == 0 &&
          std::ranges::all_of(area.flags, can_be_given);
+}
+
+bool any_pages_registered() {
+  return topology::number_after("VmPin:", topology::read_text("/proc/self/status")).value_or(0) != 0;
 }
 
 bool worth_replacing(std::span<std::byte> huge_pages, int node) {

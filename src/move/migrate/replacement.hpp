@@ -11,6 +11,10 @@ namespace memferry::detail {
 /// Whether a new mapping can be given all that sets `area` apart. Requires Detail::full.
 [[nodiscard]] bool replaceable(const Area& area);
 
+/// Whether io_uring or a device, such as for RDMA, holds some of the process's pages. It would go on using
+/// those that are replaced, and the kernel does not say which they are.
+[[nodiscard]] bool any_pages_registered();
+
 /// Whether all of `huge_pages` take memory already, and seem to lie elsewhere than on `node`.
 [[nodiscard]] bool worth_replacing(std::span<std::byte> huge_pages, int node);
 

@@ -56,8 +56,7 @@ std::vector<Range> merged_ranges(std::span<const Region> regions) {
     if (region.size > UINTPTR_MAX - reinterpret_cast<std::uintptr_t>(bytes.data()))
       throw refusal(bytes.data(), "they reach past the last address; check the size");
     const Place& place = *Buffer::region_of(bytes).value_or(region).place;
-    if (place.addressable && !place.node && &place != &host_place())
-      throw refusal(bytes.data(), lies_beside_the_nodes("at " + place.name));
+    if (beside_the_nodes(place)) throw refusal(bytes.data(), lies_beside_the_nodes("at " + place.name));
     ranges.push_back(bytes);
   }
   std::ranges::sort(ranges, {}, &Range::data);
