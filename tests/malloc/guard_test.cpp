@@ -6,11 +6,11 @@
 #include <map>
 #include <thread>
 
+#include "flow/channel/descriptor.hpp"
 #include "memferry/base/park.hpp"
 #include "memferry/base/size.hpp"
 #include "memferry/memory/place_guard.hpp"
 #include "memferry/topology/machine.hpp"
-#include "move/file/fork_gate.hpp"
 #include "support/support.hpp"
 
 namespace memferry::testing {
@@ -123,17 +123,20 @@ TEST(Guard, ServesDestructorsThatRunAsAThreadEnds) {
   EXPECT_EQ(arena.statistics().used, 0U);
 }
 
-TEST(Guard, AForkLetsCopiesAllocateWhileItWaitsForThem) {
+TEST(Guard, AForkLetsThreadsAllocateWhileItWaitsForThem) {
   EXPECT_TRUE(holds_in_child([] {
     alarm(10);
     Arena arena("local");
     Event delaying;
-    const std::jthread engine([&] {
-      const file_engine::ForkDelay delay;
-      delaying.set();
-      while (!file_engine::ForkDelay::fork_waits()) std::this_thread::yield();
-      const PlaceGuard on(arena);
-      heap_of_new_block();
+    const std::jthread opener([&] {
+      // It opens under a lock that a fork takes too.
+      const named::Descriptor descriptor([&] {
+        delaying.set();
+        std::this_thread::sleep_for(std::chrono::milliseconds(30));
+        const PlaceGuard on(arena);
+        heap_of_new_block();
+        return -1;
+      });
     });
     delaying.wait();
     return holds_in_child([] { return true; });

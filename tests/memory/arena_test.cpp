@@ -1,6 +1,7 @@
 #include "memferry/memory/arena.hpp"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #include <list>
 #include <mutex>
@@ -96,7 +97,7 @@ TEST(Arena, SpillsPastItsCapacityIfAsked) {
 TEST(Arena, RefusesMoreThanTheMachineHas) {
   Arena arena("local");
   EXPECT_NE(refusal_of(arena, Machine::current().memory()).find("no room"), std::string::npos);
-  EXPECT_EQ(arena.statistics().peak, 0U);
+  EXPECT_EQ(arena.statistics().peak + arena.statistics().used, 0U);
 }
 
 TEST(Arena, NamesThePlacesThatExist) {
@@ -134,6 +135,26 @@ TEST(Arena, TrimGivesPagesBack) {
   EXPECT_GE(resident_bytes(arena), 40 * MiB);
   arena.trim();
   EXPECT_LT(resident_bytes(arena), 4 * MiB);
+}
+
+TEST(Arena, KeepsFewLargeBlocksAndReusesOnlyThoseThatAreAligned) {
+  Arena arena("local", {.capacity = 80 * MiB});
+  const std::array blocks{arena.allocate(17 * MiB), arena.allocate(17 * MiB), arena.allocate(17 * MiB)};
+  for (void* block : blocks) Arena::deallocate(block, 17 * MiB);
+  EXPECT_LT(resident_bytes(arena), 34 * MiB);
+  void* aligned = arena.allocate(17 * MiB, 2 * MiB);
+  EXPECT_EQ(reinterpret_cast<std::uintptr_t>(aligned) % (2 * MiB), 0U);
+  Arena::deallocate(aligned, 17 * MiB);
+}
+
+TEST(Arena, GivesItsFreePagesBackWhenItIsDestroyed) {
+  auto arena = std::make_unique<Arena>("local");
+  auto* block = static_cast<std::byte*>(arena->allocate(17 * MiB));
+  Arena::deallocate(block, 17 * MiB);
+  arena.reset();
+  unsigned char resident = 1;
+  ASSERT_EQ(mincore(block + MiB - reinterpret_cast<std::uintptr_t>(block) % page_size(), 1, &resident), 0);
+  EXPECT_EQ(resident & 1, 0);
 }
 
 TEST(Arena, ZeroedBlocksAreZeroWhetherFreshOrReused) {
