@@ -24,7 +24,7 @@ endforeach()
 target_sources(test_tasks PRIVATE topology/topologies.cpp)
 if(TARGET test_malloc)
   target_link_libraries(test_malloc PRIVATE memferry::malloc)
-  target_compile_options(test_malloc PRIVATE -fno-builtin -fno-allocation-dce)
+  target_compile_options(test_malloc PRIVATE -fno-builtin)
 endif()
 
 # These need several nodes and an NVDIMM, so all of them run in one boot of an emulated x86-64 machine.
