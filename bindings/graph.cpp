@@ -72,9 +72,7 @@ class PythonBody final : public detail::Body {
         inputs_(definition.inputs.size()),
         outlets_(definition.outputs.size()),
         replica_(call_with(make, nb::cpp_function([this](std::size_t port, nb::object message) {
-                             Object sent(std::move(message));
-                             const WithoutGil unlocked;
-                             outlets_.at(port).push(&sent);
+                             send(port, Object(std::move(message)));
                            }))) {}
 
   detail::Outlet& outlet(std::size_t port) noexcept override { return outlets_[port]; }
@@ -82,6 +80,16 @@ class PythonBody final : public detail::Body {
   void at_end() override { call("end", {}); }
 
  private:
+  void send(std::size_t port, Object message) {
+    try {
+      const WithoutGil unlocked;
+      outlets_.at(port).push(&message);
+    } catch (const nb::python_error&) {
+      // It comes from a key, and the run has kept it to raise. One can be raised only once.
+      throw Error(ErrorKind::cancelled, "the graph has stopped");
+    }
+  }
+
   static void step(Body& body, void* input) noexcept {
     auto& self = static_cast<PythonBody&>(body);
     try {

@@ -77,7 +77,6 @@ TEST(GraphRuntime, AnIdleGraphDoesNothing) {
     out.push(0);
     // The supervisor, and the workers of two kernels.
     while (executor.parked < 3) this_task::sleep_for(1ms);
-    this_task::sleep_for(20ms);
     const int before = executor.calls;
     this_task::sleep_for(50ms);
     EXPECT_EQ(executor.calls, before);
@@ -198,10 +197,11 @@ TEST(GraphRuntime, ThePartitionerSpreadsReplicasAndKeepsAGroupTogether) {
   EXPECT_EQ(std::set(shares[1].cores.begin(), shares[1].cores.end()).size(), 3);
 }
 
+// The clock and the waiting are both simulated, so the load on this machine plays no part.
 TEST(GraphRuntime, TwoProcessesShareTheCoresAndOneTakesThemBack) {
   constexpr unsigned kCores = 16;
   std::array<flow::CoreShare, 2> shares;
-  Deadline now = Clock::now();
+  Deadline now{1h};
   // Returns the cores that each uses on average.
   const auto simulate = [&](std::size_t processes) {
     constexpr int kTicks = 500;
@@ -218,7 +218,9 @@ TEST(GraphRuntime, TwoProcessesShareTheCoresAndOneTakesThemBack) {
   };
   const auto [one, other] = simulate(2);
   EXPECT_NEAR(one, other, 2);
-  EXPECT_NEAR(one + other, kCores, 5);
+  // No core is left idle, and no thread waits for more than a quarter of the time.
+  EXPECT_GE(one + other, kCores);
+  EXPECT_LE(one + other, kCores / 0.75);
   EXPECT_GT(simulate(1)[0], kCores - 1);
 }
 
@@ -237,10 +239,16 @@ TEST(GraphRuntime, DrawsItselfWithTrafficAndNamesEscaped) {
 
 TEST(GraphRuntime, TracesWorkAndBlockedTime) {
   const TempDir folder;
+  Watched executor;
+  // It holds its first message until the supervisor and the source are both asleep.
+  const auto slow = [&](int number) {
+    do this_task::sleep_for(1ms);
+    while (number == 0 && executor.parked < 2);
+  };
   Graph g;
-  g += count_to(5, "fast") >> Kernel([](int) { std::this_thread::sleep_for(5ms); }, "slow").capacity(1);
+  g += count_to(5, "fast") >> Kernel(slow, "slow").capacity(1);
   trace::start();
-  g.run({.schedule = &Schedule::polling()});
+  g.run({.executor = &executor, .schedule = &Schedule::polling()});
   trace::stop(folder.path() / "trace.json");
   const Bytes bytes = read_file(folder.path() / "trace.json");
   const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());

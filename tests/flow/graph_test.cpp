@@ -137,6 +137,29 @@ TEST(Graph, AZipEndsWithItsShortestInputAndStopsAnEndlessSource) {
   });
 }
 
+TEST(Graph, ASourceBehindACycleIsStoppedOnlyIfNoSinkIsLeft) {
+  const auto endless = [](Out<int>& out) {
+    while (true) out.push(1);
+  };
+  in_every_way([&](const RunOptions& options) {
+    Numbers seen;
+    int laps = 0;
+    const auto add = add_two();
+    const Kernel loop(
+        [](int number, Out<int>& again, Out<int>& out) { (number < 0 ? again : out).push(number); });
+    const Kernel closed([&](int number, Out<int>& again) {
+      if (++laps, number % 2 == 1) again.push(0);
+    });
+    Graph g;
+    g += endless >> loop.out<0>() >> loop.out<1>() >> add.in<0>();
+    g += Numbers{10, 20} >> add.in<1>() >> collect_into(seen);
+    g += count_to(100) >> closed.capacity(1, 256) >> closed;
+    g.run(options);
+    EXPECT_EQ(seen, (Numbers{11, 21}));
+    EXPECT_EQ(laps, 150);
+  });
+}
+
 // Counts the steps of Collatz's sequence.
 struct Collatz {
   void operator()(int number, Out<int>& again, Out<int>& /*total*/) {

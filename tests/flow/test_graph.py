@@ -1,5 +1,6 @@
 """mf.Graph, the examples, the messages of C++ graphs that do not compile, and the bench's summary."""
 
+import asyncio
 import errno
 import gc
 import itertools
@@ -114,6 +115,12 @@ def test_a_kernels_exception_comes_out_and_no_message_is_kept(schedule):
     assert not alive
 
 
+@SCHEDULES
+def test_a_keys_exception_comes_out(schedule):
+    with pytest.raises(TypeError, match="unhashable"):
+        graph_of([1, [2]] >> mf.kernel(same) >> (mf.kernel(same) * 2).by_key(same)).run(schedule)
+
+
 @pytest.mark.parametrize(
     ("build", "words"),
     [
@@ -126,6 +133,8 @@ def test_a_kernels_exception_comes_out_and_no_message_is_kept(schedule):
         (lambda: [1] >> mf.kernel(same) * -1, "replicas must be at least 0"),
         (lambda: [1] >> mf.kernel(same) * 10**30, "replicas; give 0 to 1024"),
         (lambda: mf.kernel([1]) * 2 >> print, "replicas cannot share"),
+        (lambda: "ab" >> mf.kernel(Tally()) * 2 >> print, "give its class instead"),
+        (lambda: [0] >> mf.kernel(asyncio.sleep), '"sleep" is async'),
         (lambda: [1] >> mf.kernel(same).ordered(), "needs inputs and outputs"),
         (lambda: [1] >> (k := mf.kernel(same)).output(1) >> (k >> mf.kernel(same)), "tuples of that many"),
         (lambda: mf.stream(np.ones(4), write_back=True) >> mf.kernel(same), "write_back"),
@@ -155,7 +164,8 @@ def test_a_graph_runs_once_and_can_be_cancelled():
 @pytest.mark.parametrize("work", ["time.sleep(600)", "sum(range(1000))"])
 def test_ctrl_c_ends_the_process_whatever_the_kernel_does(work):
     program = f"""
-import itertools, time, memferry as mf
+import itertools, signal, time, memferry as mf
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
 def busy(number):
     if number == 0: print(flush=True)
     while True: {work}
@@ -196,6 +206,7 @@ MISTAKES = {
         "a kernel either returns its message or takes Out<T>& ports, not both"
     ),
     "(sink * 2).ordered()": "only a kernel with inputs and outputs can be ordered",
+    "mf::Kernel(std::vector{1}) * 2": "replicas cannot share a range; replicate the kernel after it",
     "mf::broadcast(sink, [](long) {})": "each branch of a broadcast takes one and the same type",
     "mf::broadcast([](std::unique_ptr<int>) {})": (
         "a broadcast copies its messages; send a std::shared_ptr to one that cannot be"

@@ -43,6 +43,11 @@ auto port_at(List<Ts...>) {
   return std::remove_cvref<std::tuple_element_t<std::min(kPort, sizeof...(Ts)), std::tuple<Ts..., int>>>();
 }
 
+template <class F>
+inline constexpr bool kIsItems = false;
+template <class Range>
+inline constexpr bool kIsItems<Items<Range>> = true;
+
 template <class T>
 using CodeOf = std::conditional_t<std::ranges::input_range<T>, Items<T>, std::decay_t<T>>;
 
@@ -69,6 +74,8 @@ class Kernel {
   /// `count` replicas, each a copy, among which the messages are shared. With 0 there is one, which has
   /// so little to do that its producers should run it.
   Kernel operator*(std::int64_t count) const {
+    static_assert(!detail::kIsItems<F>,
+                  "memferry: replicas cannot share a range; replicate the kernel after it");
     static_cast<detail::DefinitionOf<F>&>(*definition_).allow_copies();
     definition_->replicas = count;
     return *this;

@@ -105,6 +105,10 @@ def _port_number(port: int) -> int:
     return operator.index(port)
 
 
+def _is_async(code: object) -> bool:
+    return inspect.iscoroutinefunction(code) or inspect.isasyncgenfunction(code)
+
+
 @dataclasses.dataclass
 class Settings:
     code: Any
@@ -121,10 +125,15 @@ class Settings:
         least, most = self._arguments()
         inputs = max(inputs_joined, least)
         outputs = max(outputs_joined, inputs == 0) if self.outputs is None else self.outputs
+        has_hooks = hasattr(self.code, "at_start") or hasattr(self.code, "at_end")
         faults = {
+            "is async, and a graph awaits nothing; give a plain function": _is_async(self.code),
             f"takes {most} messages at once, but {inputs_joined} inputs are joined": inputs_joined > most,
             f"has {outputs} outputs, but {outputs_joined} are joined": outputs_joined > outputs,
             "is an iterable, which replicas cannot share": self.replicas > 1 and not callable(self.code),
+            "has at_start or at_end, so replicas cannot share it; give its class instead": (
+                self.replicas > 1 and has_hooks and not inspect.isclass(self.code)
+            ),
             "needs inputs and outputs to be ordered": self.ordered and 0 in (inputs, outputs),
             "needs exactly one input to be split by key": self.hash_key is not None and inputs != 1,
         }

@@ -148,14 +148,32 @@ void Run::note_end(Replica& replica) {
   if (last && replica.node.inputs.size() > 1) turn_away_unwanted_sources();
 }
 
+// Marks the nodes from which a message can still reach a sink. A whole cycle with no way out is a sink too.
+std::vector<bool> Run::still_wanted() const {
+  const std::size_t count = plan_.nodes.size();
+  const auto part_of = [this](std::size_t at) { return plan_.nodes[at].cycle.value_or(at); };
+  std::vector<bool> is_sink(count, true), wanted(count);
+  for (const Plan::Edge& edge : plan_.edges) {
+    if (!plan_.in_cycle(edge) || running_[edge.from] == 0) is_sink[part_of(edge.from)] = false;
+  }
+  std::vector<std::size_t> pending;
+  for (std::size_t at = 0; at < count; ++at) {
+    if (is_sink[part_of(at)]) pending.push_back(at);
+  }
+  while (!pending.empty()) {
+    const std::size_t at = pending.back();
+    pending.pop_back();
+    if (wanted[at] || running_[at] == 0) continue;
+    wanted[at] = true;
+    for (const std::size_t edge : plan_.nodes[at].edges_in) pending.push_back(plan_.edges[edge].from);
+  }
+  return wanted;
+}
+
 void Run::turn_away_unwanted_sources() {
-  std::vector<bool> wanted(plan_.nodes.size());
-  for (std::size_t at = wanted.size(); at-- != 0;) {
-    const Plan::Node& node = plan_.nodes[at];
-    const auto leads_on = [&](std::size_t edge) { return wanted[plan_.edges[edge].to]; };
-    wanted[at] = running_[at] != 0 &&
-                 (node.outputs.empty() || node.cycle || std::ranges::any_of(node.edges_out, leads_on));
-    if (wanted[at] || !node.inputs.empty()) continue;
+  const std::vector<bool> wanted = still_wanted();
+  for (std::size_t at = 0; at < wanted.size(); ++at) {
+    if (wanted[at] || !plan_.nodes[at].inputs.empty()) continue;
     for (const auto& source : by_node_[at]) {
       source->unwanted = true;
       for (const auto& port : source->ports) port->alert();

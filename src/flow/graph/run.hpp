@@ -50,6 +50,7 @@ class Run {
   void connect(const Plan::Edge& edge, bool grouped);
   void call_supervisor() noexcept;
   void wait_for_rest();
+  [[nodiscard]] std::vector<bool> still_wanted() const;
   void turn_away_unwanted_sources();
 
   // rest.cpp
