@@ -18,7 +18,7 @@ nb::bytes bytes_of_text(const std::string& text) { return nb::bytes(text.data(),
 Memory memory_of_buffer(const Buffer& buffer) { return {buffer.span(), true, buffer.region().owner}; }
 
 template <class Call>
-auto without_gil(Call call) {
+auto without_gil(const Call& call) {
   const WithoutGil unlocked;
   return call();
 }
