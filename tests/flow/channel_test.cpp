@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "memferry/tasks/scheduler.hpp"
+#include "support/forbid.hpp"
 #include "support/support.hpp"
 
 namespace memferry::testing {
@@ -102,8 +103,9 @@ TEST(Channel, BehavesAsADequeUnderRandomCalls) {
   }
 }
 
-TEST(Channel, DrainsAfterCloseAndLeavesARefusedMessageAlone) {
-  Shared channel(4);
+template <ChannelKind kKind>
+void close_during_a_reservation() {
+  Channel<Counted, kKind> channel(4);
   channel.push(Counted(1));
   auto slot = channel.reserve();
   channel.close();
@@ -117,6 +119,81 @@ TEST(Channel, DrainsAfterCloseAndLeavesARefusedMessageAlone) {
   EXPECT_EQ(*channel.pop().value().value, 2);
   EXPECT_FALSE(channel.pop());
   EXPECT_TRUE(channel.drained());
+}
+
+TEST(Channel, DrainsAfterCloseAndLeavesARefusedMessageAlone) {
+  close_during_a_reservation<one_to_one>();
+  close_during_a_reservation<many_to_many>();
+}
+
+TEST(Channel, CloseFreesProducersThatWaitBehindAReservation) {
+  Shared channel(4);
+  const auto held = channel.reserve();
+  const auto is_refused = [&] {
+    const Deadline deadline = Clock::now() + 20s;
+    EXPECT_TRUE(!channel.push(Counted(1), deadline) && Clock::now() < deadline);
+  };
+  const std::jthread one(is_refused), other(is_refused);
+  std::this_thread::sleep_for(5ms);
+  channel.close();
+  const std::jthread late(is_refused);
+}
+
+struct SlowWaker : ChannelPolicy {
+  static inline std::atomic<bool> finished = false;
+  static void light_fence() noexcept {
+    std::this_thread::sleep_for(5ms);
+    finished = true;
+  }
+};
+
+TEST(Channel, MayBeDestroyedAsSoonAsItIsDrained) {
+  SlowWaker::finished = false;
+  auto channel = std::make_unique<Channel<int, one_to_one, SlowWaker>>(1);
+  const std::jthread closer([raw = channel.get()] { raw->close(); });
+  while (!channel->drained()) std::this_thread::yield();
+  channel.reset();
+  EXPECT_TRUE(SlowWaker::finished);
+}
+
+TEST(Channel, ABatchThatAThrowCutsShortIsCounted) {
+  struct Fussy {
+    explicit Fussy(int value) : number(value) {}
+    Fussy(const Fussy&) = default;
+    Fussy& operator=(const Fussy& other) {
+      if (other.number == 3) throw Error::invalid("no move");
+      number = other.number;
+      return *this;
+    }
+    int number;
+  };
+  Channel<Fussy> channel(4);
+  for (const int number : {1, 2, 3}) channel.push(Fussy(number));
+  std::vector batch(4, Fussy(0));
+  EXPECT_EQ(channel.pop_batch(batch), 2);
+  EXPECT_THROW(channel.pop_batch(batch), Error);
+  EXPECT_EQ(channel.pop().value().number, 3);
+}
+
+TEST(Channel, WorksWhereMembarrierIsForbidden) {
+  // A new process, since this one may have registered.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto echo = [] {
+    if (!forbid(SYS_membarrier) || ChannelPolicy::has_heavy_fence()) return false;
+    Channel<int> requests(1), replies(1);
+    const std::jthread server([&] {
+      while (const auto number = requests.pop()) replies.push(*number);
+    });
+    int right = 0;
+    for (int number = 0; number < 300; ++number) {
+      std::this_thread::sleep_for(number % 100 * 1us);
+      requests.push(number);
+      right += replies.pop() == number ? 1 : 0;
+    }
+    requests.close();
+    return right == 300;
+  };
+  EXPECT_EXIT(_exit(echo() ? 0 : 1), ::testing::ExitedWithCode(0), "");
 }
 
 TEST(Channel, TimedCallsGiveUpNoSoonerThanTheirDeadline) {

@@ -307,6 +307,8 @@ struct Explored : ChannelPolicy {
 
   static constexpr std::uint32_t kFencesAfterSleep = 2;
 
+  // A run may be abandoned in the middle of a call.
+  static void outlast(const std::atomic<std::uint32_t>& /*calls*/) {}
   static void stand_back(std::uint64_t /*messages*/) {}
   static void heavy_fence() { Explorer::current->heavy_fence(); }
   static bool has_heavy_fence() { return Explorer::current->heavy != Explorer::HeavyFence::absent; }

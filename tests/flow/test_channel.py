@@ -52,6 +52,13 @@ def test_an_array_keeps_its_type_shape_and_values(ends, array):
     assert np.array_equal(got, array)
 
 
+def test_an_empty_string_scalar_arrives(ends):
+    sender, receiver = ends
+    for scalar in (np.str_(""), np.bytes_(b"")):
+        sender.push(scalar)
+        assert receiver.pop() == scalar
+
+
 def test_any_bytes_arrive_as_bytes(ends):
     sender, receiver = ends
     for message in (b"", bytearray(b"ab"), memoryview(b"abcd")[::2]):
@@ -129,6 +136,28 @@ def test_closing_ends_another_threads_wait(ends):
     closer.join()
 
 
+def test_a_child_is_refused_an_end_that_a_thread_was_using_at_the_fork(name):
+    code = """
+        import os, threading, warnings
+        warnings.simplefilter("ignore")
+        receiver = mf.Channel(sys.argv[1], "r")
+        threading.Thread(target=receiver.pop, daemon=True).start()
+        def refusal():
+            try:
+                receiver.pop(timeout=0)
+            except (TimeoutError, ValueError) as error:
+                return str(error)
+        while "another thread" not in refusal():
+            pass
+        if os.fork() == 0:
+            print(refusal(), flush=True)
+        else:
+            os.wait()
+        os._exit(0)
+    """
+    assert "before a fork" in run_python(code, name)
+
+
 def double(name):
     with mf.Channel(f"{name}-in", "r") as requests, mf.Channel(f"{name}-out", "w") as replies:
         for array in requests:
@@ -153,8 +182,8 @@ def test_ctrl_c_ends_each_kind_of_wait(name):
         import signal
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         def interrupted(wait):
-            signal.setitimer(signal.ITIMER_REAL, 0.02)
             try:
+                signal.setitimer(signal.ITIMER_REAL, 0.02)
                 wait()
             except KeyboardInterrupt:
                 print("stopped")

@@ -32,7 +32,9 @@ struct ChannelOptions {
 };
 
 /// Messages leave in the order in which they came, each to one consumer, and each is destroyed exactly
-/// once. No call may be under way when the Channel is destroyed.
+/// once. No call but close() may be under way when the Channel is destroyed. A push still is for a moment
+/// after its message has been popped, so first join the producers, or wait for the close() that follows their
+/// pushes.
 template <class T, ChannelKind kKind = ChannelKind::one_to_one, class Policy = ChannelPolicy>
 class Channel {
   static_assert(std::is_object_v<T> && !std::is_const_v<T> && std::is_nothrow_destructible_v<T>,
@@ -46,6 +48,8 @@ class Channel {
   explicit Channel(std::size_t capacity, const ChannelOptions& options = {})
       : ring_(capacity, options.grow_to, options.place) {}
 
+  ~Channel() { Policy::outlast(closers_); }
+
   /// Waits for room. Returns false, with `message` untouched, if the channel is closed or time is up.
   /// Throws ErrorKind::out_of_memory if the channel needs a chunk and gets none.
   bool push(const T& message, Deadline deadline = kNever) { return send(message, deadline); }
@@ -55,14 +59,19 @@ class Channel {
 
   /// Waits for a message. Returns nothing if the channel is drained or time is up.
   [[gnu::always_inline]] std::optional<T> pop(Deadline deadline = kNever) {
-    if (!begin_receiving(deadline)) return std::nullopt;
-    Receiving receiving{*this};
-    return receiving.take();
+    if constexpr (!kManyConsumers && std::is_trivially_copyable_v<T>) {
+      return ring_.take_between([&] { return begin_receiving(deadline); }, [this] { end_receiving(); });
+    } else {
+      if (!begin_receiving(deadline)) return std::nullopt;
+      Receiving receiving{*this};
+      return receiving.take();
+    }
   }
   [[nodiscard]] std::optional<T> try_pop() { return pop(detail::kAtOnce); }
 
   /// Moves `messages` in, or copies them if they are const, waiting for room as often as it must.
   /// Returns how many went. Another producer's messages may come in between only where it waited.
+  /// If it throws, the messages before the one that failed have gone.
   template <std::ranges::contiguous_range Messages>
   std::size_t push_batch(Messages&& messages, Deadline deadline = kNever) {
     const std::span all(messages);
@@ -81,13 +90,18 @@ class Channel {
   }
 
   /// Waits for one message, and then moves as many as are there and fit to `into`. Returns how many.
+  /// A message whose move throws stays at the front. Only if it is the first does the call throw.
   std::size_t pop_batch(std::span<T> into, Deadline deadline = kNever) {
     if (into.empty() || !begin_receiving(deadline)) return 0;
     const Receiving receiving{*this};
     std::size_t done = 0;
-    do {
-      done += ring_.take_some(&into[done], into.size() - done);
-    } while (done < into.size() && ring_.has_messages());
+    try {
+      do {
+        done += ring_.take_some(&into[done], into.size() - done);
+      } while (done < into.size() && ring_.has_messages());
+    } catch (...) {
+      if (done == 0) throw;
+    }
     return done;
   }
   [[nodiscard]] std::size_t try_pop_batch(std::span<T> into) { return pop_batch(into, detail::kAtOnce); }
@@ -116,9 +130,12 @@ class Channel {
   /// Consumers still get every message that was accepted, with one exception: if there is one producer
   /// and another thread closes during its call, they may have stopped before that call's messages arrive.
   void close() noexcept {
+    closers_.fetch_add(1);
     closed_.store(1);
     consumers_.notify();
     producers_.notify();
+    send_turn_.interrupt();
+    closers_.fetch_sub(1);
   }
 
   // Any thread may ask these.
@@ -135,7 +152,7 @@ class Channel {
           message_(std::exchange(other.message_, nullptr)) {}
     ~Reservation() {
       if (message_ != nullptr) std::destroy_at(message_);
-      if (channel_ != nullptr) channel_->end_sending();
+      if (channel_ != nullptr) channel_->end_reservation();
     }
 
     explicit operator bool() const noexcept { return message_ != nullptr; }
@@ -146,7 +163,7 @@ class Channel {
     void commit() noexcept {
       if (std::exchange(message_, nullptr) == nullptr) return;
       channel_->ring_.publish();
-      std::exchange(channel_, nullptr)->end_sending();
+      std::exchange(channel_, nullptr)->end_reservation();
     }
 
    private:
@@ -161,7 +178,7 @@ class Channel {
    public:
     Peek(Peek&& other) noexcept : channel_(std::exchange(other.channel_, nullptr)) {}
     ~Peek() {
-      if (channel_ != nullptr) channel_->end_receiving();
+      if (channel_ != nullptr) channel_->end_peek();
     }
 
     explicit operator bool() const noexcept { return channel_ != nullptr; }
@@ -172,7 +189,7 @@ class Channel {
     void release() noexcept {
       if (channel_ == nullptr) return;
       channel_->ring_.consume();
-      std::exchange(channel_, nullptr)->end_receiving();
+      std::exchange(channel_, nullptr)->end_peek();
     }
 
    private:
@@ -213,16 +230,21 @@ class Channel {
 
   template <class Message>
   [[gnu::always_inline]] bool send(Message&& message, Deadline deadline) {
-    if (!begin_sending(deadline)) return false;
-    const Sending sending{*this};
-    ring_.put(std::forward<Message>(message));
-    return true;
+    if constexpr (!kManyProducers) {
+      return ring_.put_between([&] { return begin_sending(deadline); }, std::forward<Message>(message),
+                               [this] { end_sending(); });
+    } else {
+      if (!begin_sending(deadline)) return false;
+      const Sending sending{*this};
+      ring_.put(std::forward<Message>(message));
+      return true;
+    }
   }
 
   // If true, the caller has the producers' turn and room for a message.
   [[gnu::always_inline]] bool begin_sending(Deadline deadline) {
     const bool has_turn = send_turn_.try_take();
-    if (has_turn && !closed() && ring_.has_known_room()) [[likely]] {
+    if (has_turn && ring_.has_known_room() && !closed()) [[likely]] {
       return true;
     }
     return wait_for_room(has_turn, deadline);
@@ -232,7 +254,8 @@ class Channel {
     bool found = false;
     std::uint64_t streak = 0;
     const auto settled = [&] {
-      if (!std::exchange(has_turn, false) && !send_turn_.take(deadline)) return true;
+      if (!std::exchange(has_turn, false) && !send_turn_.take(deadline, [this] { return closed(); }))
+        return true;
       Sending sending{*this};
       if (closed()) return true;
       sending.keep_turn = found = ring_.find_room(deadline);
@@ -249,6 +272,11 @@ class Channel {
     consumers_.notify();
   }
 
+  void end_reservation() noexcept {
+    send_turn_.end_loan();
+    end_sending();
+  }
+
   // If true, the caller has the consumers' turn and a message.
   [[gnu::always_inline]] bool begin_receiving(Deadline deadline) {
     const bool has_turn = receive_turn_.try_take();
@@ -262,7 +290,7 @@ class Channel {
     bool found = false;
     std::uint64_t streak = 0;
     const auto settled = [&] {
-      if (!std::exchange(has_turn, false) && !receive_turn_.take(deadline)) return true;
+      if (!std::exchange(has_turn, false) && !receive_turn_.take(deadline, [] { return false; })) return true;
       const bool last_look = no_more_will_come();
       found = ring_.has_messages();
       if (found) return true;
@@ -279,6 +307,11 @@ class Channel {
     producers_.notify();
   }
 
+  void end_peek() noexcept {
+    receive_turn_.end_loan();
+    end_receiving();
+  }
+
   // Whoever takes the turn after this was true sees that the channel is closed.
   [[nodiscard]] bool no_more_will_come() const noexcept { return closed() && !send_turn_.is_taken(); }
 
@@ -288,6 +321,7 @@ class Channel {
   alignas(detail::kApart) typename Policy::template Atomic<std::uint32_t> closed_{0};
   detail::Sleepers<Policy> consumers_;
   alignas(detail::kApart) detail::Sleepers<Policy> producers_;
+  std::atomic<std::uint32_t> closers_{0};  // Only the destructor reads it.
 };
 
 }  // namespace memferry

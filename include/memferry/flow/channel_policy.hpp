@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <thread>
 
 #include "memferry/base/park.hpp"
 #include "memferry/topology/place.hpp"
@@ -31,6 +32,11 @@ struct ChannelPolicy {
     memferry::park(word, expected, deadline);
   }
   static void wake(const ParkWord& word, int count) noexcept { memferry::wake(word, count); }
+
+  /// Returns once no thread is counted in `calls`. They never wait, and cannot wake anyone as they leave.
+  static void outlast(const std::atomic<std::uint32_t>& calls) noexcept {
+    while (calls.load() != 0) std::this_thread::yield();
+  }
 
   [[nodiscard]] static Deadline now() noexcept { return Clock::now(); }
 

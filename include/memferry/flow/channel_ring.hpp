@@ -8,6 +8,7 @@
 
 #include <cstring>
 #include <new>
+#include <optional>
 #include <utility>
 
 #include "memferry/base/size.hpp"
@@ -58,7 +59,7 @@ class Ring {
 
   /// Whether there is room that takes no news from the consumer and no new chunk.
   [[nodiscard, gnu::always_inline]] bool has_known_room() noexcept {
-    const std::uint64_t sent = in_.position();
+    const std::uint64_t sent = in_.position;
     if (sent != in_.limit) [[likely]] {
       return true;
     }
@@ -72,7 +73,7 @@ class Ring {
 
   /// Throws if a chunk is needed and cannot be had.
   [[nodiscard]] bool find_room(Deadline deadline) {
-    const std::uint64_t sent = in_.position();
+    const std::uint64_t sent = in_.position;
     if (sent == in_.credit) renew_credit(sent, deadline);
     if (sent == in_.credit) return false;
     if (sent == in_.group_end) {
@@ -83,27 +84,42 @@ class Ring {
     return true;
   }
 
-  /// The next free slot. It and the three calls below require that either call above was true.
-  [[nodiscard]] T* back() const noexcept { return in_.slot(in_.position()); }
+  /// The next free slot. It and the calls below require that either call above was true.
+  [[nodiscard]] T* back() const noexcept { return in_.slot(in_.position); }
 
   /// Hands over the message that was constructed at back().
-  [[gnu::always_inline]] void publish() noexcept { publish(in_.position(), 1); }
+  [[gnu::always_inline]] void publish() noexcept { publish(in_.position++, 1); }
+
+  /// As put(), if `begin()` is true, and then calls `end()`. On every path, the position is read before and
+  /// written after all that fences the compiler, so a loop of calls keeps it in a register.
+  template <class Message, class Begin, class End>
+  [[gnu::always_inline]] bool put_between(Begin begin, Message&& message, End end) {
+    std::uint64_t sent = in_.position;
+    const bool has_room = begin();
+    if (has_room) [[likely]] {
+      std::construct_at(in_.slot(sent), std::forward<Message>(message));
+      publish(sent++, 1);
+      end();
+    }
+    in_.position = sent;
+    return has_room;
+  }
 
   template <class Message>
   [[gnu::always_inline]] void put(Message&& message) {
-    const std::uint64_t sent = in_.position();
-    std::construct_at(in_.slot(sent), std::forward<Message>(message));
-    publish(sent, 1);
+    std::construct_at(back(), std::forward<Message>(message));
+    publish();
   }
 
   /// Moves in some of the `most` messages at `from`, at least one, and returns how many.
   template <class Message>
   std::size_t put_some(Message* from, std::size_t most) {
-    const std::uint64_t sent = in_.position();
+    const std::uint64_t sent = in_.position;
     if constexpr (kCopiesLines && std::is_same_v<const Message, const T>) {
       const std::size_t count = std::min<std::size_t>(in_.limit - sent, most);
       copy_few(from, count, in_.slot(sent));
       publish(sent, count);
+      in_.position = sent + count;
       if (sent + count != in_.group_end || in_.group == in_.last) return count;
       const std::uint64_t room = in_.credit - in_.group_end;
       const auto groups =
@@ -122,7 +138,7 @@ class Ring {
   // The consumer's side.
 
   [[nodiscard, gnu::always_inline]] bool has_messages() noexcept {
-    const std::uint64_t received = out_.position();
+    const std::uint64_t received = out_.position;
     if (received != out_.limit) [[likely]] {
       return true;
     }
@@ -142,23 +158,38 @@ class Ring {
     return true;
   }
 
-  /// The next message. It and the two calls below require that has_messages() was true.
-  [[nodiscard]] T* front() const noexcept { return std::launder(out_.slot(out_.position())); }
+  /// The next message. It, consume() and take_some() require that has_messages() was true.
+  [[nodiscard]] T* front() const noexcept { return std::launder(out_.slot(out_.position)); }
 
   /// Destroys that message and frees its slot.
   [[gnu::always_inline]] void consume() noexcept {
-    const std::uint64_t received = out_.position();
-    std::destroy_at(std::launder(out_.slot(received)));
+    std::destroy_at(front());
+    free(out_.position++, 1);
+  }
+
+  /// The counterpart of put_between(), for a trivially copyable T.
+  template <class Begin, class End>
+  [[gnu::always_inline]] std::optional<T> take_between(Begin begin, End end) {
+    const std::uint64_t received = out_.position;
+    if (!begin()) [[unlikely]] {
+      out_.position = received;
+      return std::nullopt;
+    }
+    T message(std::move(*std::launder(out_.slot(received))));
     free(received, 1);
+    end();
+    out_.position = received + 1;
+    return message;
   }
 
   /// Moves out at least one message and at most `most`, and returns how many.
   std::size_t take_some(T* to, std::size_t most) {
     if constexpr (kCopiesLines) {
-      const std::uint64_t received = out_.position();
+      const std::uint64_t received = out_.position;
       const std::size_t count = std::min<std::size_t>(out_.limit - received, most);
       copy_few(out_.slot(received), count, to);
       free(received, count);
+      out_.position = received + count;
       if (received + count != out_.group_end) return count;
       return count +
              take_groups(to + count, std::min<std::size_t>((most - count) / kSlots, out_.last - out_.group));
@@ -194,17 +225,18 @@ class Ring {
 
   // Where one side is. All positions are counts of messages since the start.
   struct alignas(kApart) Cursor {
-    std::atomic<std::uint64_t> count{0};  // The other side never reads it, but size() may.
-    std::uint64_t limit = 0;              // It may go this far with no further look.
-    std::uintptr_t origin = 0;            // Where message 0 would lie, if the group reached back that far.
+    std::uint64_t position = 0;
+    std::uint64_t limit = 0;    // It may go this far with no further look.
+    std::uintptr_t origin = 0;  // Where message 0 would lie, if the group reached back that far.
     Group* group = nullptr;
     std::uint64_t group_end = 0;
     Group* last = nullptr;
-    std::uint64_t credit = 0;  // The producer's alone.
+    // The producer's alone. Only size() reads the count.
+    std::uint64_t credit = 0;
+    std::atomic<std::uint64_t> count{0};
     Chunk* chunk = nullptr;
     std::uint64_t streak_start = 0;
 
-    [[nodiscard]] std::uint64_t position() const noexcept { return count.load(std::memory_order_relaxed); }
     [[nodiscard]] T* slot(std::uint64_t at) const noexcept {
       return reinterpret_cast<T*>(origin + at * sizeof(T));
     }
@@ -219,7 +251,7 @@ class Ring {
     void skip(std::size_t groups) noexcept {
       group_end += groups * kSlots - kSlots;
       move_to(group + groups);
-      limit = group_end;
+      position = limit = group_end;
     }
     void enter(Chunk& next) noexcept {
       chunk = &next;
@@ -228,7 +260,7 @@ class Ring {
     }
     void advance() noexcept { group == last ? enter(*chunk->next) : step(); }
 
-    std::uint64_t end_streak() noexcept { return position() - std::exchange(streak_start, position()); }
+    std::uint64_t end_streak() noexcept { return position - std::exchange(streak_start, position); }
   };
 
   // It may lie past the chunk, which does a prefetch no harm.
@@ -252,7 +284,6 @@ class Ring {
 
   [[gnu::always_inline]] void free(std::uint64_t received, std::size_t count) noexcept {
     Policy::read(out_.slot(received), count * sizeof(T));
-    out_.count.store(received + count, std::memory_order_relaxed);
     received_.store(received + count, std::memory_order_release);
   }
 
@@ -283,7 +314,6 @@ class Ring {
       received += kSlots;
     }
     out_.skip(groups);
-    out_.count.store(received, std::memory_order_relaxed);
     received_.store(received, std::memory_order_release);
     return groups * kSlots;
   }

@@ -91,13 +91,18 @@ class Sleepers {
 
 /// The right to act as the producer, or as the consumer, of a ring. An end with one thread always has it.
 template <class Policy, bool kShared>
-class Turn {
+class alignas(kApart) Turn {
  public:
   static bool try_take() noexcept { return true; }
-  static bool take(Deadline /*deadline*/) noexcept { return true; }
-  static void lend() noexcept {}
+  static bool take(Deadline /*deadline*/, auto /*is_pointless*/) noexcept { return true; }
+  static void interrupt() noexcept {}
+  void lend() noexcept { lent_.store(1, std::memory_order_relaxed); }
+  void end_loan() noexcept { lent_.store(0, std::memory_order_release); }
   static void give_back() noexcept {}
-  static bool is_taken() noexcept { return false; }
+  [[nodiscard]] bool is_taken() const noexcept { return lent_.load() != 0; }
+
+ private:
+  typename Policy::template Atomic<std::uint32_t> lent_{0};
 };
 
 template <class Policy>
@@ -106,21 +111,28 @@ class alignas(kApart) Turn<Policy, true> {
   bool try_take() noexcept { return taken_.exchange(1) == 0; }
 
   /// Gives up at `deadline` only while the turn is lent, so a call never fails just for meeting another.
-  bool take(Deadline deadline) {
+  /// Also gives up if `is_pointless()`, which it asks again after interrupt().
+  bool take(Deadline deadline, auto is_pointless) {
     if (try_take()) return true;
-    const auto got_it = [this] { return taken_.load(std::memory_order_relaxed) == 0 && try_take(); };
+    bool got_it = false;
+    const auto settled = [&] {
+      got_it = taken_.load(std::memory_order_relaxed) == 0 && try_take();
+      return got_it || is_pointless();
+    };
     while (lent_.load(std::memory_order_relaxed) == 0 || !Sleepers<Policy>::has_passed(deadline)) {
       const Deadline look_again = std::max(deadline, Policy::now() + std::chrono::milliseconds(1));
-      if (waiting_.wait(got_it, look_again, Policy::kContended)) return true;
+      if (waiting_.wait(settled, look_again, Policy::kContended)) return got_it;
     }
     return false;
   }
 
+  void interrupt() noexcept { waiting_.notify(); }
+
   /// Says that the program holds the turn, for as long as it likes.
   void lend() noexcept { lent_.store(1, std::memory_order_relaxed); }
+  void end_loan() noexcept { lent_.store(0, std::memory_order_relaxed); }
 
   [[gnu::always_inline]] void give_back() noexcept {
-    if (lent_.load(std::memory_order_relaxed) != 0) lent_.store(0, std::memory_order_relaxed);
     taken_.store(0, std::memory_order_release);
     waiting_.notify();
   }

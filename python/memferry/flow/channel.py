@@ -53,7 +53,8 @@ class Channel:
         elif isinstance(message, np.ndarray | np.generic):
             if type(message) is not np.ndarray and isinstance(message, np.ma.MaskedArray):
                 raise ValueError("a channel would lose an array's mask; push its data and its mask")
-            self._end.push(np.asarray(message, order="C"), _label(message.dtype, message.shape), timeout)
+            array = np.asarray(message, order="C")
+            self._end.push(array, _label(array.dtype, array.shape), timeout)
         elif isinstance(message, bytes | bytearray | memoryview):
             self._end.push(message if memoryview(message).c_contiguous else bytes(message), "", timeout)
         else:
