@@ -145,9 +145,9 @@ struct Workload {
 
   /// A stage that changes each message and sends it on.
   template <class Change>
-  std::size_t add_map(const char* name, unsigned replicas, Change change) {
+  std::size_t add_map(const char* name, unsigned replicas, const Change& change) {
     return add({.name = name, .replicas = replicas, .maps = true},
-               [change](Message* message) mutable { return change(*message), Sent{1}; });
+               [change = change](Message* message) mutable { return change(*message), Sent{1}; });
   }
 
   /// A sink that makes the answer the sum of each message's first word.

@@ -64,11 +64,10 @@ TEST(Graph, AMergeKeepsEachProducersOrder) {
              count_to(100), count_to(100) >> [](int number) { return ~number; }) >>
          collect_into(seen);
     g.run(options);
-    const auto second =
-        std::stable_partition(seen.begin(), seen.end(), [](int number) { return number >= 0; });
-    std::transform(second, seen.end(), second, std::bit_not());
-    EXPECT_EQ(Numbers(seen.begin(), second), numbers(100));
-    EXPECT_EQ(Numbers(second, seen.end()), numbers(100));
+    Numbers first, second;
+    for (const int number : seen) number >= 0 ? first.push_back(number) : second.push_back(~number);
+    EXPECT_EQ(first, numbers(100));
+    EXPECT_EQ(second, numbers(100));
   });
 }
 

@@ -64,8 +64,8 @@ void Plan::index_edges() {
 std::vector<std::size_t> Plan::upstream_first() const {
   std::vector<std::size_t> roots(nodes.size()), order;
   std::iota(roots.begin(), roots.end(), 0);
-  std::ranges::stable_sort(roots, {}, [this](std::size_t at) {
-    return nodes[at].inputs.empty() ? 0 : nodes[at].definition->has_start ? 1 : 2;
+  std::ranges::sort(roots, {}, [this](std::size_t at) {
+    return std::pair(nodes[at].inputs.empty() ? 0 : nodes[at].definition->has_start ? 1 : 2, at);
   });
   std::vector<bool> seen(nodes.size());
   std::vector<std::pair<std::size_t, std::size_t>> path;
@@ -91,8 +91,10 @@ std::vector<std::size_t> Plan::upstream_first() const {
 // Kosaraju's algorithm: in that order, the unclaimed nodes that reach a node are its strong component.
 void Plan::sort_and_find_cycles() {
   constexpr std::size_t kUnclaimed = SIZE_MAX;
-  std::vector<std::size_t> order = upstream_first(), component(nodes.size(), kUnclaimed);
+  std::vector<std::size_t> order = upstream_first(), component(nodes.size(), kUnclaimed),
+                           rank_of(nodes.size());
   for (std::size_t rank = 0; rank < order.size(); ++rank) {
+    rank_of[order[rank]] = rank;
     for (std::vector pending{order[rank]}; !pending.empty();) {
       const std::size_t node = pending.back();
       pending.pop_back();
@@ -101,7 +103,7 @@ void Plan::sort_and_find_cycles() {
       for (const std::size_t edge : nodes[node].edges_in) pending.push_back(edges[edge].from);
     }
   }
-  std::ranges::stable_sort(order, {}, [&](std::size_t node) { return component[node]; });
+  std::ranges::sort(order, {}, [&](std::size_t node) { return std::pair(component[node], rank_of[node]); });
 
   std::vector<bool> is_cycle(nodes.size());
   for (const Edge& edge : edges) {
