@@ -74,25 +74,28 @@ static_assert(static_cast<int>(Granularity::byte) == PMEM2_GRANULARITY_BYTE &&
 
 class Mapping {
  public:
-  /// `make(map, source)` returns as libpmem2's functions do.
-  template <class Make>
-  Mapping(int descriptor, const Place& place, const Make& make) {
+  /// The first `length` bytes of a file or a device, or all for 0.
+  Mapping(int descriptor, const Place& place, std::uint64_t length) {
+    Owned<pmem2_config, pmem2_config_delete> config;
+    require_success(pmem2_config_new(&config.pointer), place);
+    pmem2_config_set_length(config.pointer, length);
+    pmem2_config_set_required_store_granularity(config.pointer, PMEM2_GRANULARITY_PAGE);
     OwnedSource source;
     require_success(pmem2_source_from_fd(&source.pointer, descriptor), place);
     const std::lock_guard lock(registry().mutex);
-    if (Counts::table.load() == nullptr) {
-      auto* zeros = static_cast<std::uint32_t*>(std::calloc(Counts::kSize, sizeof(std::uint32_t)));
-      if (zeros == nullptr) throw Error::system(ENOMEM, "cannot map " + place.name);
-      Counts::table = zeros;
-    }
-    pmem2_map* map = nullptr;
-    require_success(make(&map, source.pointer), place);
-    mapped = {{static_cast<std::byte*>(pmem2_map_get_address(map)), pmem2_map_get_size(map)},
-              &place,
-              static_cast<Granularity>(pmem2_map_get_store_granularity(map)),
-              map};
-    registry().by_start[mapped.bytes.data()] = mapped;
-    count_granules(mapped.bytes, 1);
+    make_counts(place);
+    require_success(pmem2_map_new(&map_, config.pointer, source.pointer), place);
+    enter({{static_cast<std::byte*>(pmem2_map_get_address(map_)), pmem2_map_get_size(map_)},
+           &place,
+           static_cast<Granularity>(pmem2_map_get_store_granularity(map_)),
+           {pmem2_get_flush_fn(map_), pmem2_get_drain_fn(map_)}});
+  }
+
+  /// Pages that libpmem2 knows nothing of. Its pmem2_map_from_existing leaks at each call, in version 1.12.
+  Mapping(const Mapped& made, std::shared_ptr<void> pages) : adopted_(std::move(pages)) {
+    const std::lock_guard lock(registry().mutex);
+    make_counts(*made.place);
+    enter(made);
   }
 
   Mapping(const Mapping&) = delete;
@@ -102,23 +105,27 @@ class Mapping {
     if (registry().exiting) return;
     count_granules(mapped.bytes, -1);
     registry().by_start.erase(mapped.bytes.data());
-    pmem2_map_delete(&mapped.map);
+    if (map_ != nullptr) pmem2_map_delete(&map_);
   }
 
-  /// Pages that libpmem2 did not map, and so does not unmap.
-  std::shared_ptr<void> adopted;
   Mapped mapped{};
-};
 
-std::shared_ptr<Mapping> map_start(int descriptor, const Place& place, std::uint64_t length) {
-  Owned<pmem2_config, pmem2_config_delete> config;
-  require_success(pmem2_config_new(&config.pointer), place);
-  pmem2_config_set_length(config.pointer, length);
-  pmem2_config_set_required_store_granularity(config.pointer, PMEM2_GRANULARITY_PAGE);
-  return std::make_shared<Mapping>(descriptor, place, [&](pmem2_map** map, const pmem2_source* source) {
-    return pmem2_map_new(map, config.pointer, source);
-  });
-}
+ private:
+  static void make_counts(const Place& place) {
+    if (Counts::table.load() != nullptr) return;
+    auto* zeros = static_cast<std::uint32_t*>(std::calloc(Counts::kSize, sizeof(std::uint32_t)));
+    if (zeros == nullptr) throw Error::system(ENOMEM, "cannot map " + place.name);
+    Counts::table = zeros;
+  }
+
+  void enter(const Mapped& made) {
+    registry().by_start[made.bytes.data()] = mapped = made;
+    count_granules(made.bytes, 1);
+  }
+
+  pmem2_map* map_ = nullptr;
+  std::shared_ptr<void> adopted_;
+};
 
 Buffer part_of(const std::shared_ptr<Mapping>& mapping, Extent part) {
   std::byte* data = mapping->mapped.bytes.data() + part.offset;
@@ -141,8 +148,9 @@ std::optional<Mapped> mapping_at(const void* address) {
 }
 
 Buffer map_file(int descriptor, const Place& place, std::uint64_t size) {
-  return part_of(map_start(descriptor, place, round_up(std::max<std::uint64_t>(size, 1), page_size())),
-                 {0, size});
+  return part_of(
+      std::make_shared<Mapping>(descriptor, place, round_up(std::max<std::uint64_t>(size, 1), page_size())),
+      {0, size});
 }
 
 Geometry geometry_of(int descriptor, const Place& place) {
@@ -150,8 +158,8 @@ Geometry geometry_of(int descriptor, const Place& place) {
   std::size_t alignment = 0;
   require_success(pmem2_source_from_fd(&source.pointer, descriptor), place);
   require_success(pmem2_source_alignment(source.pointer, &alignment), place);
-  const auto whole = map_start(descriptor, place, 0);
-  return {whole->mapped.bytes.size(), alignment, whole->mapped.granularity};
+  const auto whole = std::make_shared<Mapping>(descriptor, place, 0);
+  return {whole->mapped.bytes.size(), alignment, whole->mapped.granularity, whole->mapped.calls};
 }
 
 // pmem2_map_new would ask for the geometry again.
@@ -167,12 +175,8 @@ Buffer map_device(int descriptor, const Place& place, const Geometry& geometry, 
     munmap(mapped, length);
     if (unmapped) unmapped();
   });
-  const auto mapping =
-      std::make_shared<Mapping>(descriptor, place, [&](pmem2_map** map, const pmem2_source* source) {
-        return pmem2_map_from_existing(map, source, address, length,
-                                       static_cast<pmem2_granularity>(geometry.granularity));
-      });
-  mapping->adopted = std::move(pages);
+  const Mapped made{{static_cast<std::byte*>(address), length}, &place, geometry.granularity, geometry.calls};
+  const auto mapping = std::make_shared<Mapping>(made, std::move(pages));
   return part_of(mapping, {extent.offset - start, extent.size});
 }
 
@@ -197,7 +201,7 @@ void Flusher::flush_pending() {
   if (low_ == nullptr || !mapped_) return;
   const std::span bytes(std::exchange(low_, nullptr), high_);
   if (mapped_->granularity != Granularity::page) {
-    return pmem2_get_flush_fn(mapped_->map)(bytes.data(), bytes.size());
+    return mapped_->calls.flush(bytes.data(), bytes.size());
   }
   // libpmem2 makes this same call, but aborts the process if it fails.
   const auto pages = pages_around(bytes);
@@ -208,7 +212,7 @@ void Flusher::flush_pending() {
 
 void Flusher::finish() {
   flush_pending();
-  if (mapped_) pmem2_get_drain_fn(mapped_->map)();
+  if (mapped_) mapped_->calls.drain();
   mapped_.reset();
 }
 

@@ -6,16 +6,20 @@
 
 #include "memferry/memory/persistent.hpp"
 
-struct pmem2_map;
-
 namespace memferry::pmem {
+
+/// libpmem2's calls for one granularity. They outlive the mapping that they came from.
+struct FlushCalls {
+  void (*flush)(const void* address, std::size_t size) = nullptr;
+  void (*drain)() = nullptr;
+};
 
 /// A live mapping.
 struct Mapped {
   std::span<std::byte> bytes;
   const Place* place;
   Granularity granularity;
-  pmem2_map* map;
+  FlushCalls calls;
 };
 
 /// The mapping that holds `address`. For most other addresses it takes no lock.
@@ -29,6 +33,7 @@ struct Geometry {
   std::uint64_t size = 0;
   std::uint64_t alignment = 0;
   Granularity granularity = Granularity::page;
+  FlushCalls calls;
 };
 
 [[nodiscard]] Geometry geometry_of(int descriptor, const Place& place);
