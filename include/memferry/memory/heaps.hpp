@@ -26,9 +26,25 @@ struct Share {
   void* pages = nullptr;  ///< The allocator's own state.
 };
 
-/// Both are read only in functions that are never inlined, because a task can change threads.
-extern __thread Share* thread_shares;
+extern __thread Share* thread_shares asm("memferry_thread_shares");
 extern __thread HeapNumber thread_guard;  ///< 0 under no guard.
+
+/// A task can change threads, so the compiler must not keep the address of `thread_shares`.
+#if defined(__x86_64__)
+[[nodiscard]] inline Share* current_shares() noexcept {
+  Share* shares = nullptr;
+  asm volatile("movq memferry_thread_shares@gottpoff(%%rip), %0\n movq %%fs:(%0), %0"
+               : "=r"(shares)
+               :
+               : "memory");
+  return shares;
+}
+#else
+[[nodiscard, gnu::noinline]] inline Share* current_shares() noexcept {
+  asm volatile("" : : : "memory");
+  return thread_shares;
+}
+#endif
 
 /// A guard that sends blocks to the C library, whatever the process's default is.
 inline constexpr HeapNumber kUnplaced = 255;
@@ -63,8 +79,8 @@ struct BlockRequest {
 void give_block_slowly(void* block, std::size_t size) noexcept;
 
 /// Null if the slow way is needed.
-[[nodiscard, gnu::noinline]] inline void* take_block(HeapNumber heap, std::size_t size) noexcept {
-  Share& share = thread_shares[heap];
+[[nodiscard]] inline void* take_block(HeapNumber heap, std::size_t size) noexcept {
+  Share& share = current_shares()[heap];
   const std::size_t credit = share.credit.load(std::memory_order_relaxed);
   if (size >= credit) [[unlikely]] {
     return nullptr;
@@ -76,8 +92,8 @@ void give_block_slowly(void* block, std::size_t size) noexcept;
   return block;
 }
 
-[[gnu::noinline]] inline void give_block(void* block, std::size_t size) noexcept {
-  Share& share = thread_shares[heap_of(block)];
+inline void give_block(void* block, std::size_t size) noexcept {
+  Share& share = current_shares()[heap_of(block)];
   const std::size_t credit = share.credit.load(std::memory_order_relaxed) + size;
   if (credit >= share.most_credit.load(std::memory_order_relaxed)) [[unlikely]] {
     return give_block_slowly(block, size);
@@ -87,8 +103,8 @@ void give_block_slowly(void* block, std::size_t size) noexcept;
 }
 
 /// As malloc, free and realloc, for blocks of heaps. `size` is not 0 for the last.
-[[nodiscard, gnu::noinline]] inline void* heap_malloc(HeapNumber heap, std::size_t size) noexcept {
-  Share& share = thread_shares[heap];
+[[nodiscard]] inline void* heap_malloc(HeapNumber heap, std::size_t size) noexcept {
+  Share& share = current_shares()[heap];
   const std::size_t credit = share.credit.load(std::memory_order_relaxed);
   // Rounding a size up never doubles it.
   if (size < credit / 2 && credit > 2 * kPlainAlignment) [[likely]] {
