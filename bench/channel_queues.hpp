@@ -43,7 +43,7 @@ auto retry(Attempt attempt) {
 
 /// For a queue that keeps nothing for each thread.
 template <class Queue>
-struct SharedByAll {
+struct SharedByAll {  // NOLINT(bugprone-crtp-constructor-accessibility): it only names types.
   using Producer = Queue&;
   using Consumer = Queue&;
 };
