@@ -217,6 +217,8 @@ Heap::Refusal Heap::try_allocate(detail::Share& share, BlockRequest request, voi
     return Refusal::capacity;
   }
   const std::span bytes(static_cast<std::byte*>(block), request.size);
+  // A small block may have been freed the quick way, which does not look.
+  reclaim(bytes);
   const bool fresh = own_segment && !spare;
   if (request.zeroed && fresh) zero_fresh_block(bytes);
   if (!terms_.spills && (fresh || (!spare && *drawn != 0 && passes_recent_peak(*drawn))) && !secure(bytes)) {
@@ -245,7 +247,12 @@ bool Heap::can_spare(std::size_t needed, std::size_t wanted) const noexcept {
 }
 
 void Heap::free(void* block, std::size_t size) noexcept {
-  if (size > kLargestPooledBlock) {
+  if (const std::span bytes(static_cast<std::byte*>(block), size); pages_.migrated.overlap(bytes)) {
+    drop_pages_within(bytes);
+    reclaim(bytes);
+    recent_peak_.store(0, std::memory_order_relaxed);
+    allocator_call<mi_free>(block);
+  } else if (size > kLargestPooledBlock) {
     keep_spare(block);
   } else {
     allocator_call<mi_free>(block);
@@ -313,6 +320,24 @@ bool Heap::secure(std::span<std::byte> block) noexcept {
   return secured;
 }
 
+void Heap::note_migration(std::span<const std::byte> bytes, const Place& place) {
+  const Unplaced unplaced;
+  if (places() != Places{&place}) pages_.migrated.add(bytes);
+}
+
+void Heap::reclaim(std::span<std::byte> bytes) noexcept {
+  while (const auto migrated = pages_.migrated.take(bytes)) {
+    const Unplaced unplaced;
+    const int outer_errno = errno;
+    try {
+      pages_.bring_home(*migrated, places());
+    } catch (const std::bad_alloc&) {
+      // The pages stay where they are.
+    }
+    errno = outer_errno;
+  }
+}
+
 void* Heap::take_spare(BlockRequest request) noexcept {
   const HeapLock lock;
   // The newest is the likeliest to be in the CPU's cache.
@@ -352,6 +377,8 @@ void Heap::trim() noexcept {
 }
 
 void Heap::rebind(const Places& places) {
+  while (pages_.migrated.take(pages_.range())) {
+  }
   const HeapLock lock;
   pages_.bind(places);
   places_ = places;

@@ -33,6 +33,9 @@ class Heap {
   /// Whether asking for `wanted` bytes in place of `needed` would cause no refusal or spill of its own.
   [[nodiscard]] bool can_spare(std::size_t needed, std::size_t wanted) const noexcept;
 
+  /// Lets `bytes` lie at `place` until their block is freed.
+  void note_migration(std::span<const std::byte> bytes, const Place& place);
+
   void rebind(const Places& places);
   [[nodiscard]] Places places() const;
   [[nodiscard]] ArenaStatistics statistics() const;
@@ -54,6 +57,9 @@ class Heap {
   void refund(detail::Share* share, std::size_t size) noexcept;
   [[nodiscard]] bool passes_recent_peak(std::uint64_t drawn) noexcept;
   [[nodiscard]] bool secure(std::span<std::byte> block) noexcept;
+
+  /// Undoes the migrations of the freed blocks that lay in `bytes`.
+  void reclaim(std::span<std::byte> bytes) noexcept;
 
   [[nodiscard]] void* take_spare(detail::BlockRequest request) noexcept;
   void keep_spare(void* block) noexcept;

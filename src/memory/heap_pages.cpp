@@ -45,7 +45,7 @@ std::span<std::byte> reserve_heap_addresses() {
 
 // False if a page that lies elsewhere finds no room at any of `places`. Unlike a Relocation it never
 // parks, which would let a task change threads inside malloc.
-bool bring_strays(std::span<std::byte> range, const Places& places) {
+bool bring_strays(std::span<std::byte> range, const Places& places, const MigratedBlocks& migrated) {
   std::vector<void*> pages;
   for (std::size_t at = 0; at < range.size(); at += page_size()) pages.push_back(&range[at]);
   std::vector<int> nodes(pages.size());
@@ -55,7 +55,8 @@ bool bring_strays(std::span<std::byte> range, const Places& places) {
     std::vector<void*> strays;
     for (std::size_t i = 0; i < pages.size(); ++i) {
       const auto is_there = [&](const Place* one) { return static_cast<int>(*one->node) == nodes[i]; };
-      if (nodes[i] >= 0 && std::ranges::none_of(places, is_there)) strays.push_back(pages[i]);
+      if (nodes[i] < 0 || std::ranges::any_of(places, is_there)) continue;
+      if (!migrated.overlap({static_cast<std::byte*>(pages[i]), page_size()})) strays.push_back(pages[i]);
     }
     if (strays.empty() || place == places.end()) return strays.empty();
     pages = std::move(strays);
@@ -90,8 +91,17 @@ void HeapPages::gather(const Places& places) const {
   for (std::span rest : used_ranges()) {
     for (std::size_t size = 0; !rest.empty(); rest = rest.subspan(size)) {
       size = std::min<std::size_t>(rest.size(), kGrowthPerLook);
-      if (!bring_strays(rest.first(size), places)) return;
+      if (!bring_strays(rest.first(size), places, migrated)) return;
     }
+  }
+}
+
+void HeapPages::bring_home(std::span<const std::byte> bytes, const Places& places) const {
+  const std::span pages = pages_around(bytes);
+  (void)prefer_places(pages, places);
+  for (std::size_t at = 0; at < pages.size(); at += kGrowthPerLook) {
+    bring_strays(pages.subspan(at, std::min<std::size_t>(kGrowthPerLook, pages.size() - at)), places,
+                 migrated);
   }
 }
 
@@ -106,7 +116,7 @@ bool HeapPages::secure(std::span<std::byte> block, std::uint64_t unchecked, cons
     // With the neighbours, which were not checked and may have come on a huge page from elsewhere.
     const std::size_t at = rest.data() - range_.data(), from = round_down(at, kHugePage);
     const auto around = range_.subspan(from, round_up(at + size, kHugePage) - from);
-    if (only_node() == nullptr && !bring_strays(around, places)) return false;
+    if (only_node() == nullptr && !bring_strays(around, places, migrated)) return false;
   }
   return true;
 }

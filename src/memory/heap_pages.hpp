@@ -6,6 +6,7 @@
 
 #include "memferry/base/park.hpp"
 #include "memferry/topology/place.hpp"
+#include "memory/migrated_blocks.hpp"
 
 namespace memferry {
 
@@ -31,6 +32,12 @@ class HeapPages {
   /// Takes the pages of `block` now, at `places`. False if those, or the whole machine, have no room.
   /// `unchecked` is how many bytes of other blocks may follow before the next call.
   [[nodiscard]] bool secure(std::span<std::byte> block, std::uint64_t unchecked, const Places& places);
+
+  /// Makes `bytes`, which were migrated, lie at `places` again.
+  void bring_home(std::span<const std::byte> bytes, const Places& places) const;
+
+  /// gather() and secure() leave these where they are.
+  MigratedBlocks migrated;
 
  private:
   [[nodiscard]] bool machine_has_room(std::uint64_t growth);

@@ -191,6 +191,26 @@ TEST_P(Migrating, ABufferTellsItsNewPlaceAndItsPagesAreNotReusedAtTheOld) {
   }
 }
 
+TEST_P(Migrating, ABlockOfAnArenaStaysAwayUntilItIsFreed) {
+  for (const WhenFull when_full : {WhenFull::fail, WhenFull::spill}) {
+    for (const std::size_t size : {MiB, 6 * MiB}) {
+      Arena arena("dram:0", {.when_full = when_full});
+      // The alignment keeps it off the quick path, which does not look.
+      const auto take = [&] {
+        return std::span(static_cast<std::byte*>(std::memset(arena.allocate(size, 64), 1, size)), size);
+      };
+      const std::span first = take();
+      expect_move(first, "dram:1");
+      const std::span neighbour = take();
+      EXPECT_EQ(nodes_of(first), Nodes{1}) << size;
+      Arena::deallocate(first.data(), size);
+      const std::span next = take();
+      EXPECT_EQ(nodes_of(next), Nodes{0}) << size;
+      for (const std::span block : {neighbour, next}) Arena::deallocate(block.data(), size);
+    }
+  }
+}
+
 TEST(Migration, LosesNoWriteOfConcurrentWriters) {
   constexpr std::size_t kWriters = 2, kStep = 1024 / sizeof(std::uint64_t);
   const FreshPages pages("dram:0", 8 * MiB);

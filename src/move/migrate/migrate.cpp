@@ -5,6 +5,7 @@
 #include "base/process.hpp"
 #include "memferry/base/trace.hpp"
 #include "memferry/memory/where.hpp"
+#include "memory/heap.hpp"
 #include "memory/pages.hpp"
 #include "move/job.hpp"
 #include "move/migrate/migrator.hpp"
@@ -76,7 +77,11 @@ Migration migrate(std::span<const Region> ranges, const Place& place, const Migr
   auto migrator = std::make_shared<detail::Migrator>(std::move(merged), place, options);
   std::vector<std::shared_ptr<const void>> owners;
   for (const Region& range : ranges) {
-    if (range.size != 0) owners.push_back(range.owner);
+    if (range.size == 0) continue;
+    owners.push_back(range.owner);
+    if (const detail::HeapNumber heap = detail::heap_of(range.address())) {
+      Heap::numbered(heap).note_migration({range.address(), range.size}, place);
+    }
   }
   auto job = std::make_shared<detail::Job>(std::move(owners));
   auto report = std::make_shared<MigrationReport>();
