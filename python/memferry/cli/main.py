@@ -126,7 +126,7 @@ def query(
 def bench(
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[NAME]...", help="query, layouts, stream, copy, tiers, stencil; or all."),
+        typer.Argument(metavar="[NAME]...", help="Such as query, stream, alloc or flow. By default all."),
     ] = None,
     as_json: Json = False,
     plot: Annotated[Path | None, typer.Option(help="Save a chart, as .png, .svg or .pdf.")] = None,
