@@ -19,7 +19,7 @@ _MESSAGES: dict[str, Any] = {"64 B": bytes(range(64)), "1 MiB arrays": np.arange
 
 
 def cases(settings: Settings) -> list[Case]:
-    seconds = min(max(settings.scale / 30, 2e-4), 0.1)
+    seconds = min(max(settings.scale / 50, 2e-4), 0.1)
     return [
         lambda: run_program("channel", rounds=settings.rounds, microseconds=int(seconds * 1e6)),
         lambda: _between_pythons(seconds, settings.rounds),
