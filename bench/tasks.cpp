@@ -34,7 +34,7 @@ struct Ours {
     future.get();
   }
 
-  static void many(Count count, auto child) {
+  static void many(Count count, const auto& child) {
     std::vector<mf::Future<void>> futures;
     futures.reserve(count);
     for (Count at = 0; at < count; ++at) futures.push_back(mf::spawn([=] { child(at); }));
