@@ -63,6 +63,19 @@ TEST_F(PmemFolder, ANameIsDurableAfterItsFileAndBeforeItsUse) {
   before_fsync = nullptr;
 }
 
+TEST_F(PmemFolder, LiveBuffersHoldNoPthreadKeys) {
+  const auto next_key = [] {
+    pthread_key_t key = 0;
+    EXPECT_EQ(pthread_key_create(&key, nullptr), 0);
+    pthread_key_delete(key);
+    return key;
+  };
+  std::vector<Buffer> live{Buffer(place_, 1)};
+  const pthread_key_t before = next_key();
+  while (live.size() < 20) live.emplace_back(place_, 1);
+  EXPECT_EQ(next_key(), before);
+}
+
 TEST_F(PmemFolder, BuffersKnowTheirPlace) {
   const Buffer unnamed(place_ + "/.", 5000, {.prefault = true});
   EXPECT_EQ(&unnamed.place(), &store_.place());

@@ -123,7 +123,7 @@ class Device final : public Store {
     explicit Session(const Device& device)
         : lock(device.reopen()),
           device_(device),
-          head_(map_device(lock.device.get(), device.place, device.geometry_, {0, kHeadSize})) {
+          head_(map_extent(lock.device.get(), device.place, device.geometry_, {0, kHeadSize})) {
       const std::array copies{read(0), read(1)};
       if (const auto& sound = copies[0] ? copies[0] : copies[1]) {
         directory = *sound;
@@ -226,7 +226,7 @@ class Device final : public Store {
   [[nodiscard]] Buffer map_and_lock(Extent extent) const {
     const Descriptor device = reopen();
     lock_range(device, F_OFD_SETLK, F_RDLCK, whole_pages(extent));
-    return map_device(device.get(), place, geometry_, extent,
+    return map_extent(device.get(), place, geometry_, extent,
                       [this, extent] { likely_free_ = extent.offset; });
   }
 

@@ -25,7 +25,6 @@ using Counts = detail::PersistentCounts;
 struct Registry {
   std::mutex mutex;
   std::map<const void*, Mapped> by_start;
-  bool exiting = false;
 };
 
 Registry& registry() {
@@ -35,13 +34,6 @@ Registry& registry() {
     return new Registry;
   }();
   return *shared;
-}
-
-// libpmem2 frees that list as the process exits, when an engine's thread may still drop a buffer.
-[[gnu::destructor]] void leave_mappings_to_the_kernel() {
-  if (Counts::table.load() == nullptr) return;
-  const std::lock_guard lock(registry().mutex);
-  registry().exiting = true;
 }
 
 void count_granules(std::span<const std::byte> bytes, int change) {
@@ -72,64 +64,60 @@ static_assert(static_cast<int>(Granularity::byte) == PMEM2_GRANULARITY_BYTE &&
               static_cast<int>(Granularity::cache_line) == PMEM2_GRANULARITY_CACHE_LINE &&
               static_cast<int>(Granularity::page) == PMEM2_GRANULARITY_PAGE);
 
+// What libpmem2 makes of the first `length` bytes of a file or a device, or of all for 0. Its own mapping
+// goes at once: in version 1.12 each holds a pthread key, and a process has only 1,024.
+Geometry ask_libpmem2(int descriptor, const Place& place, std::uint64_t length) {
+  OwnedSource source;
+  std::size_t alignment = 0;
+  require_success(pmem2_source_from_fd(&source.pointer, descriptor), place);
+  require_success(pmem2_source_alignment(source.pointer, &alignment), place);
+  Owned<pmem2_config, pmem2_config_delete> config;
+  require_success(pmem2_config_new(&config.pointer), place);
+  pmem2_config_set_length(config.pointer, length);
+  pmem2_config_set_required_store_granularity(config.pointer, PMEM2_GRANULARITY_PAGE);
+  const std::lock_guard lock(registry().mutex);
+  Owned<pmem2_map, pmem2_map_delete> map;
+  require_success(pmem2_map_new(&map.pointer, config.pointer, source.pointer), place);
+  return {pmem2_map_get_size(map.pointer),
+          alignment,
+          static_cast<Granularity>(pmem2_map_get_store_granularity(map.pointer)),
+          {pmem2_get_flush_fn(map.pointer), pmem2_get_drain_fn(map.pointer)}};
+}
+
+// Keeps pages in the registry while it lives.
 class Mapping {
  public:
-  /// The first `length` bytes of a file or a device, or all for 0.
-  Mapping(int descriptor, const Place& place, std::uint64_t length) {
-    Owned<pmem2_config, pmem2_config_delete> config;
-    require_success(pmem2_config_new(&config.pointer), place);
-    pmem2_config_set_length(config.pointer, length);
-    pmem2_config_set_required_store_granularity(config.pointer, PMEM2_GRANULARITY_PAGE);
-    OwnedSource source;
-    require_success(pmem2_source_from_fd(&source.pointer, descriptor), place);
+  Mapping(const Mapped& made, std::shared_ptr<void> pages) : bytes_(made.bytes), pages_(std::move(pages)) {
     const std::lock_guard lock(registry().mutex);
-    make_counts(place);
-    require_success(pmem2_map_new(&map_, config.pointer, source.pointer), place);
-    enter({{static_cast<std::byte*>(pmem2_map_get_address(map_)), pmem2_map_get_size(map_)},
-           &place,
-           static_cast<Granularity>(pmem2_map_get_store_granularity(map_)),
-           {pmem2_get_flush_fn(map_), pmem2_get_drain_fn(map_)}});
-  }
-
-  /// Pages that libpmem2 knows nothing of. Its pmem2_map_from_existing leaks at each call, in version 1.12.
-  Mapping(const Mapped& made, std::shared_ptr<void> pages) : adopted_(std::move(pages)) {
-    const std::lock_guard lock(registry().mutex);
-    make_counts(*made.place);
-    enter(made);
+    if (Counts::table.load() == nullptr) {
+      auto* zeros = static_cast<std::uint32_t*>(std::calloc(Counts::kSize, sizeof(std::uint32_t)));
+      if (zeros == nullptr) throw Error::system(ENOMEM, "cannot map " + made.place->name);
+      Counts::table = zeros;
+    }
+    registry().by_start[bytes_.data()] = made;
+    count_granules(bytes_, 1);
   }
 
   Mapping(const Mapping&) = delete;
 
   ~Mapping() {
     const std::lock_guard lock(registry().mutex);
-    if (registry().exiting) return;
-    count_granules(mapped.bytes, -1);
-    registry().by_start.erase(mapped.bytes.data());
-    if (map_ != nullptr) pmem2_map_delete(&map_);
+    count_granules(bytes_, -1);
+    registry().by_start.erase(bytes_.data());
   }
-
-  Mapped mapped{};
 
  private:
-  static void make_counts(const Place& place) {
-    if (Counts::table.load() != nullptr) return;
-    auto* zeros = static_cast<std::uint32_t*>(std::calloc(Counts::kSize, sizeof(std::uint32_t)));
-    if (zeros == nullptr) throw Error::system(ENOMEM, "cannot map " + place.name);
-    Counts::table = zeros;
-  }
-
-  void enter(const Mapped& made) {
-    registry().by_start[made.bytes.data()] = mapped = made;
-    count_granules(made.bytes, 1);
-  }
-
-  pmem2_map* map_ = nullptr;
-  std::shared_ptr<void> adopted_;
+  std::span<std::byte> bytes_;
+  std::shared_ptr<void> pages_;
 };
 
-Buffer part_of(const std::shared_ptr<Mapping>& mapping, Extent part) {
-  std::byte* data = mapping->mapped.bytes.data() + part.offset;
-  return {Region{mapping->mapped.place, data, 0, part.size, true, mapping}, data};
+// As libpmem2 does, so that its verdict holds: with MAP_SYNC wherever the kernel grants that.
+void* map_shared(int descriptor, std::uint64_t start, std::uint64_t length) {
+  const auto map = [&](int flags) {
+    return mmap(nullptr, length, PROT_READ | PROT_WRITE, flags, descriptor, static_cast<off_t>(start));
+  };
+  void* address = map(MAP_SHARED_VALIDATE | MAP_SYNC);
+  return address == MAP_FAILED && errno == EOPNOTSUPP ? map(MAP_SHARED) : address;
 }
 
 bool holds(const Mapped& mapped, const void* address) {
@@ -148,36 +136,26 @@ std::optional<Mapped> mapping_at(const void* address) {
 }
 
 Buffer map_file(int descriptor, const Place& place, std::uint64_t size) {
-  return part_of(
-      std::make_shared<Mapping>(descriptor, place, round_up(std::max<std::uint64_t>(size, 1), page_size())),
-      {0, size});
+  return map_extent(descriptor, place, ask_libpmem2(descriptor, place, page_size()), {0, size}, {});
 }
 
-Geometry geometry_of(int descriptor, const Place& place) {
-  OwnedSource source;
-  std::size_t alignment = 0;
-  require_success(pmem2_source_from_fd(&source.pointer, descriptor), place);
-  require_success(pmem2_source_alignment(source.pointer, &alignment), place);
-  const auto whole = std::make_shared<Mapping>(descriptor, place, 0);
-  return {whole->mapped.bytes.size(), alignment, whole->mapped.granularity, whole->mapped.calls};
-}
+Geometry geometry_of(int descriptor, const Place& place) { return ask_libpmem2(descriptor, place, 0); }
 
-// pmem2_map_new would ask for the geometry again.
-Buffer map_device(int descriptor, const Place& place, const Geometry& geometry, Extent extent,
+Buffer map_extent(int descriptor, const Place& place, const Geometry& geometry, Extent extent,
                   std::function<void()> unmapped) {
   const std::uint64_t start = round_down(extent.offset, geometry.alignment);
   const std::uint64_t length =
       round_up(std::max(extent.end(), extent.offset + 1), geometry.alignment) - start;
-  void* address =
-      mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, static_cast<off_t>(start));
+  void* address = map_shared(descriptor, start, length);
   if (address == MAP_FAILED) throw Error::system(errno, "cannot map " + place.name);
   std::shared_ptr<void> pages(address, [length, unmapped = std::move(unmapped)](void* mapped) {
     munmap(mapped, length);
     if (unmapped) unmapped();
   });
   const Mapped made{{static_cast<std::byte*>(address), length}, &place, geometry.granularity, geometry.calls};
-  const auto mapping = std::make_shared<Mapping>(made, std::move(pages));
-  return part_of(mapping, {extent.offset - start, extent.size});
+  std::byte* data = made.bytes.data() + (extent.offset - start);
+  return {Region{&place, data, 0, extent.size, true, std::make_shared<Mapping>(made, std::move(pages))},
+          data};
 }
 
 void Flusher::add(std::span<const std::byte> bytes) {

@@ -40,7 +40,7 @@ struct Geometry {
 
 /// Maps `extent`, and around it what the alignment needs. The descriptor may be closed afterwards; its
 /// locks last as long as the mapping. `unmapped` is called when that has gone.
-[[nodiscard]] Buffer map_device(int descriptor, const Place& place, const Geometry& geometry, Extent extent,
+[[nodiscard]] Buffer map_extent(int descriptor, const Place& place, const Geometry& geometry, Extent extent,
                                 std::function<void()> unmapped = {});
 
 /// Makes ranges durable, joining those that are near each other. It passes over ordinary memory.
