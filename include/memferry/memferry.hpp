@@ -17,6 +17,7 @@
 #include "memferry/memory/persistent.hpp"
 #include "memferry/memory/place_guard.hpp"
 #include "memferry/memory/where.hpp"
+#include "memferry/move/device.hpp"
 #include "memferry/move/dsa.hpp"
 #include "memferry/move/migrate.hpp"
 #include "memferry/move/mover.hpp"
