@@ -25,7 +25,8 @@ find_package(PkgConfig REQUIRED)
 find_package(nlohmann_json 3 REQUIRED)
 set(Boost_USE_STATIC_LIBS ON)
 find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS context)
-pkg_check_modules(dependencies REQUIRED IMPORTED_TARGET hwloc>=2.8 numa liburing>=2.2 libhwy>=1.0 libpmem2)
+pkg_check_modules(dependencies REQUIRED IMPORTED_TARGET hwloc>=2.8 numa liburing>=2.2 libhwy>=1.0 libpmem2
+                  liblz4 libxxhash>=0.8 libzstd)
 
 # With CMAKE_UNITY_BUILD, a folder's files compile as one, since most of a file's time goes on its headers.
 function(unite_by_folder target)

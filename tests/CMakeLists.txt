@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 # One program a layer, from every .cpp in its folder.
-set(layers base topology memory move cache tasks flow)
+set(layers base topology memory codec move cache tasks flow)
 if(NOT MEMFERRY_SANITIZE)
   # A sanitizer takes over malloc itself.
   list(APPEND layers malloc)
