@@ -1,0 +1,32 @@
+/// Compressed bytes as a place. A Region there has the size and the offsets of the plain bytes, so a copy
+/// to it encodes and a copy from it decodes, at any offset.
+///
+///     Buffer cold("packed", 8 * GiB);              // takes memory as it is written, and less than that
+///     copy(cold.region(), column).wait();
+///     copy(tile, unpacked(frame).slice(at, tile.size)).wait();
+#pragma once
+
+#include <memory>
+
+#include "memferry/move/engine.hpp"
+
+namespace memferry {
+
+class Frame;
+
+/// "packed": compressed DRAM. A Buffer there starts out as zeros.
+[[nodiscard]] const Place& packed_place();
+
+/// The plain bytes of `frame`, read-only, at "packed" or, for a frame in a file, at "packed:file".
+/// A copy from them reads only the chunks that it needs, and decodes those on several threads, in a few
+/// MiB for each. A damaged chunk fails that copy. The region keeps the frame.
+[[nodiscard]] Region unpacked(const Frame& frame);
+
+/// The bytes that hold `region` now: those of each chunk that it touches, or its size if it is not packed.
+[[nodiscard]] std::uint64_t stored_size(const Region& region);
+
+/// "packed": threads that encode and decode between packed and addressable places.
+/// With 0 `threads`, it has as many as the machine allows.
+[[nodiscard]] std::shared_ptr<Engine> make_packed_engine(unsigned threads = 0);
+
+}  // namespace memferry
