@@ -40,7 +40,7 @@ Ticket start(std::uint64_t bytes, Start call) {
 std::vector<std::string_view> engines_serving(const Place& dst, const Place& src) {
   std::vector<std::string_view> names;
   for (const auto& engine : Mover::shared().engines()) {
-    if (!engine->why_unavailable() && engine->serves(Operation::copy, dst, src))
+    if (engine->serves(Operation::copy, dst, src) && !engine->why_unavailable())
       names.push_back(engine->name());
   }
   return names;

@@ -5,13 +5,13 @@ set -euo pipefail
 case ${1:-} in
   build)
     wanted=(g++ ccache cmake ninja-build pkg-config python3-dev python3-venv libboost-context-dev libhwloc-dev
-      libhwy-dev libmimalloc-dev libnuma-dev libpmem2-dev liburing-dev nlohmann-json3-dev)
+      libhwy-dev libmimalloc-dev libnuma-dev libpmem2-dev liburing-dev nlohmann-json3-dev opencl-c-headers)
     wanted+=(liblz4-dev libxxhash-dev libzstd-dev)
     # For the benches.
     wanted+=(libatomic-queue-dev libconcurrentqueue-dev libjemalloc-dev libmemkind-dev libreaderwriterqueue-dev
       libtbb-dev libzmq3-dev zlib1g-dev)
     ;;
-  test) wanted=(libgtest-dev qemu-system-x86 busybox-static e2fsprogs kmod xz-utils) ;;
+  test) wanted=(libgtest-dev qemu-system-x86 busybox-static e2fsprogs kmod xz-utils ocl-icd-libopencl1 pocl-opencl-icd) ;;
   lint) wanted=(git clang-format clang-tidy-22 libomp-22-dev shellcheck) ;;
   *)
     echo "usage: $0 build|test|lint" >&2

@@ -65,6 +65,12 @@ std::map<std::string, std::uint64_t> where(std::span<const std::byte> bytes) {
   return by_name;
 }
 
+std::map<std::string, std::uint64_t> where(const Region& region) {
+  if (region.size == 0) return {};
+  if (region.place->addressable) return where(std::span<const std::byte>(region.address(), region.size));
+  return {{region.place->name, region.size}};
+}
+
 const Place& place_of(std::span<const std::byte> bytes) {
   const auto buffer = Buffer::region_of(bytes);
   if (buffer && beside_the_nodes(*buffer->place)) return *buffer->place;

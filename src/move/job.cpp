@@ -26,6 +26,25 @@ void run_in_turn(std::vector<Done> callbacks, const Result& result) {
 
 }  // namespace
 
+Done join(std::size_t count, const Done& done) {
+  struct Parts {
+    std::mutex mutex;
+    std::size_t left = 0;
+    Result first_error;
+  };
+  auto parts = std::make_shared<Parts>();
+  parts->left = count;
+  return [parts, done](const Result& result) {
+    std::unique_lock lock(parts->mutex);
+    if (!parts->first_error) parts->first_error = result;
+    if (--parts->left != 0) return;
+    lock.unlock();
+    done(parts->first_error);
+  };
+}
+
+Ticket ticket_of(std::shared_ptr<Job> job) noexcept { return Ticket(std::move(job)); }
+
 Job::Job(std::vector<std::shared_ptr<const void>> owners)
     : owners_(std::move(owners)), borrows_(std::ranges::any_of(owners_, std::logical_not{})) {}
 

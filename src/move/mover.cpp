@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "memferry/memory/mapping.hpp"
+#include "memferry/move/device.hpp"
 #include "memferry/move/dsa.hpp"
 #include "memory/pages.hpp"
 #include "memory/pmem/media.hpp"
@@ -17,8 +18,14 @@ namespace {
 // Below this, reading the process's memory map costs more than direct I/O could gain.
 constexpr std::uint64_t kRecogniseFrom = 8 * MiB;
 
+std::vector<std::shared_ptr<Engine>> every_engine() {
+  const auto dsa = make_dsa_engine(), cpu = make_cpu_engine(), file = make_file_engine();
+  const DeviceEngineOptions staging{{cpu, file}};
+  return {dsa, cpu, file, make_cuda_engine(staging), make_opencl_engine(staging)};
+}
+
 struct SharedMover {
-  Mover mover{{make_dsa_engine(), make_cpu_engine(), make_file_engine()}, Profile::stored()};
+  Mover mover{every_engine(), Profile::stored()};
 };
 
 PerProcess<SharedMover> shared_mover;

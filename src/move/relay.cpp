@@ -4,6 +4,7 @@
 
 #include "memferry/base/size.hpp"
 #include "memferry/memory/buffer.hpp"
+#include "move/device/backend.hpp"
 
 namespace memferry::detail {
 namespace {
@@ -22,9 +23,13 @@ class Relay : public std::enable_shared_from_this<Relay> {
     // Overlapping ends go one stage at a time, away from the bytes not yet read.
     const bool overlaps = work_.operation == Operation::move;
     backwards_ = overlaps && position_of(work_.transfers[0].dst) > position_of(work_.transfers[0].src);
+    const Transfer& first = work_.transfers[0];
+    const bool on_one_device = overlaps && is_device(*first.dst.place);
+    const std::uint64_t stage_size = on_one_device ? kStages * kStageSize : kStageSize;
     std::vector<Buffer> stages(overlaps ? 1 : std::min(kStages, (total + kStageSize - 1) / kStageSize));
     for (Buffer& stage : stages) {
-      stage = Buffer(host_place(), std::min(total, kStageSize));
+      stage = on_one_device ? device::device_of(first.dst)->allocate(std::min(total, stage_size))
+                            : Buffer(host_place(), std::min(total, stage_size));
       if (work_.operation == Operation::fill) std::ranges::fill(stage.span(), work_.fill);
     }
     busy_stages_ = stages.size();

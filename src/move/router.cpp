@@ -64,24 +64,6 @@ std::vector<Transfer> split(std::vector<Transfer> transfers, std::uint64_t piece
   return pieces;
 }
 
-// Calls `done` with the first error, once it has been called `count` times itself.
-Done join(std::size_t count, const Done& done) {
-  struct Parts {
-    std::mutex mutex;
-    std::size_t left = 0;
-    Result first_error;
-  };
-  auto parts = std::make_shared<Parts>();
-  parts->left = count;
-  return [parts, done](const Result& result) {
-    std::unique_lock lock(parts->mutex);
-    if (!parts->first_error) parts->first_error = result;
-    if (--parts->left != 0) return;
-    lock.unlock();
-    done(parts->first_error);
-  };
-}
-
 Completion traced(const Engine& engine, const Batch& batch, Completion done) {
   if (!trace::enabled()) return done;
   const std::uint64_t bytes = bytes_of(batch.transfers);
@@ -100,7 +82,9 @@ Error cancelled_error() { return {ErrorKind::cancelled, "the copy was cancelled"
 Router::Router(std::vector<std::shared_ptr<Engine>> engines, Profile profile)
     : engines_(std::move(engines)), planner_(engines_, std::move(profile)) {
   if (engines_.size() > available_.size()) throw Error::invalid("a Mover takes at most 64 engines");
-  for (std::size_t i = 0; i < engines_.size(); ++i) available_[i] = !engines_[i]->why_unavailable();
+  for (std::size_t i = 0; i < engines_.size(); ++i) {
+    available_[i] = engines_[i]->loads_driver() || !engines_[i]->why_unavailable();
+  }
 }
 
 Router::~Router() {
@@ -125,7 +109,8 @@ EngineSet Router::choose(std::string_view name) const {
   for (std::size_t i = 0; i < engines_.size(); ++i) {
     names += (i == 0 ? "" : ", ") + std::string(engines_[i]->name());
     if (engines_[i]->name() != name) continue;
-    if (available_[i]) return EngineSet().set(i);
+    const bool lacks_driver = engines_[i]->loads_driver() && engines_[i]->why_unavailable();
+    if (available_[i] && !lacks_driver) return EngineSet().set(i);
     throw Error(ErrorKind::unavailable,
                 "the " + std::string(name) + " engine cannot run here: " +
                     engines_[i]->why_unavailable().value_or("it was missing at start"));

@@ -236,7 +236,7 @@ TEST(FileEngine, UsesThreadsWhereIoUringIsForbidden) {
       const Buffer buffer("fast", bytes.size());
       copy(buffer.region(), file).wait();
       return same_bytes(buffer.span(), bytes) &&
-             Mover::shared().engines().back()->description().find("not permitted") != std::string::npos;
+             Mover::shared().engines()[2]->description().find("not permitted") != std::string::npos;
     }));
   }
 }

@@ -14,6 +14,9 @@ namespace memferry {
 /// Throws ErrorKind::unavailable on a machine of several nodes that forbids move_pages.
 [[nodiscard]] std::map<std::string, std::uint64_t> where(std::span<const std::byte> bytes);
 
+/// The same for a region, which may lie in a file or on a device.
+[[nodiscard]] std::map<std::string, std::uint64_t> where(const Region& region);
+
 /// The place where `bytes` seem to lie, judged by a few pages. If those differ or are absent, it is that of
 /// the Buffer that they are part of, or else host_place().
 [[nodiscard]] const Place& place_of(std::span<const std::byte> bytes);

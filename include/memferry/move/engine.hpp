@@ -99,6 +99,9 @@ class Engine {
   /// Why it cannot run here and how to mend that, or nothing if it can.
   [[nodiscard]] virtual std::optional<std::string> why_unavailable() const { return std::nullopt; }
 
+  /// Whether why_unavailable() loads a driver. The Mover then asks only when the engine is named.
+  [[nodiscard]] virtual bool loads_driver() const noexcept { return false; }
+
   /// Whether it does `operation` from `src` to `dst` in one hop.
   [[nodiscard]] virtual bool serves(Operation operation, const Place& dst,
                                     const Place& src) const noexcept = 0;

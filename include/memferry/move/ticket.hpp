@@ -9,9 +9,12 @@
 
 namespace memferry {
 
+class Ticket;
+
 namespace detail {
 class Job;
-}
+Ticket ticket_of(std::shared_ptr<Job> job) noexcept;
+}  // namespace detail
 
 /// A copy under way. It keeps both ends alive, and may be dropped: the copy goes on. If an end has no
 /// owner, such as a raw span, dropping the ticket waits, as std::jthread does.
@@ -54,6 +57,7 @@ class [[nodiscard]] Ticket {
  private:
   friend class Migration;
   friend class Mover;
+  friend Ticket detail::ticket_of(std::shared_ptr<detail::Job> job) noexcept;
   explicit Ticket(std::shared_ptr<detail::Job> job) noexcept : job_(std::move(job)) {}
 
   [[nodiscard]] bool settle(Deadline deadline) const noexcept;
