@@ -13,15 +13,15 @@ namespace channel_model_test {
 using enum ChannelKind;
 using enum Explorer::HeavyFence;
 
-// Two fill a group, so that a few messages go round a ring.
+// One fills a cache line, so that a few messages go round a ring.
 struct Message {
   std::uint64_t number;
-  std::array<std::uint64_t, 2> filler;
+  std::array<std::uint64_t, 7> filler;
 };
 
 struct Script {
-  /// A letter for each call of each thread: s pushes, r pops, t pops with a deadline, c closes, and
-  /// d pops until the channel is drained.
+  /// A letter for each call of each thread: s pushes, b pushes a batch, r pops, t pops with a deadline, c
+  /// closes, and d pops until the channel is drained.
   std::vector<std::string> threads;
   std::size_t capacity = 1, grow_to = 0;
 };
@@ -50,6 +50,7 @@ struct World {
       const std::uint64_t number = thread * 8 + at;
       const char call = calls[at];
       if (call == 's' && channel.push({number})) accepted |= std::uint64_t{1} << number;
+      if (call == 'b') accepted |= channel.push_batch(std::array{Message{number}}) << number;
       if (call == 'c') channel.close();
       if (call == 'r' && !receive(thread, kNever)) wrong |= !channel.closed();
       if (call == 't') receive(thread, Explorer::kPassesInSleep);
@@ -134,6 +135,11 @@ TEST(ChannelModel, EveryProducerThatHasRoomWakes) {
 
 TEST(ChannelModel, APushThatRacesWithCloseIsRefusedOrDelivered) {
   EXPECT_EQ(explore<many_to_one>({{"s", "c", "d"}}, 3), "");
+  for (const auto heavy : {works, absent}) {
+    EXPECT_EQ(explore<one_to_one>({{"s", "c", "d"}}, 2, heavy), "");
+    EXPECT_EQ(explore<one_to_one>({{"b", "c", "d"}}, 2, heavy), "");
+  }
+  EXPECT_NE(explore<one_to_one>({{"s", "cd"}}, 2, does_nothing), "");
 }
 
 }  // namespace channel_model_test

@@ -76,7 +76,13 @@ class Explorer {
     if (self_ == nullptr) return word.get();
     schedule();
     let_others_flush(word);
+    return load_own(word);
+  }
+
+  /// No other thread writes the word, so no interleaving changes what this reads.
+  std::uint64_t load_own(Word word) {
     std::uint64_t value = word.get();
+    if (self_ == nullptr) return value;
     for (const Store& store : self_->buffer) value = store.word.memory == word.memory ? store.value : value;
     return observe(value);
   }
@@ -306,6 +312,10 @@ struct Explored : ChannelPolicy {
   };
 
   static constexpr std::uint32_t kFencesAfterSleep = 2;
+
+  static std::uint64_t load_own(const Atomic<std::uint64_t>& word) {
+    return Explorer::current->load_own(word.word());
+  }
 
   // A run may be abandoned in the middle of a call.
   static void outlast(const std::atomic<std::uint32_t>& /*calls*/) {}

@@ -59,13 +59,9 @@ class Channel {
 
   /// Waits for a message. Returns nothing if the channel is drained or time is up.
   [[gnu::always_inline]] std::optional<T> pop(Deadline deadline = kNever) {
-    if constexpr (!kManyConsumers && std::is_trivially_copyable_v<T>) {
-      return ring_.take_between([&] { return begin_receiving(deadline); }, [this] { end_receiving(); });
-    } else {
-      if (!begin_receiving(deadline)) return std::nullopt;
-      Receiving receiving{*this};
-      return receiving.take();
-    }
+    if (!begin_receiving(deadline)) return std::nullopt;
+    Receiving receiving{*this};
+    return receiving.take();
   }
   [[nodiscard]] std::optional<T> try_pop() { return pop(detail::kAtOnce); }
 
@@ -98,7 +94,7 @@ class Channel {
     try {
       do {
         done += ring_.take_some(&into[done], into.size() - done);
-      } while (done < into.size() && ring_.has_messages());
+      } while (done < into.size() && (ring_.has_known_messages() || ring_.find_messages(detail::kAtOnce)));
     } catch (...) {
       if (done == 0) throw;
     }
@@ -127,11 +123,14 @@ class Channel {
   [[nodiscard]] Peek try_peek() { return peek(detail::kAtOnce); }
 
   /// Refuses further messages and wakes all who wait. Any thread may call it, at any time and again.
-  /// Consumers still get every message that was accepted, with one exception: if there is one producer
-  /// and another thread closes during its call, they may have stopped before that call's messages arrive.
+  /// Consumers still get every message that was accepted.
   void close() noexcept {
     closers_.fetch_add(1);
-    closed_.store(1);
+    if constexpr (!kManyProducers) {
+      // After this fence, the producer's call is seen or is refused.
+      if ((gate_.fetch_or(kClosed) & (kSealed | kNoHeavyFence)) == 0) Policy::heavy_fence();
+    }
+    gate_.fetch_or(kClosed | kSealed);
     consumers_.notify();
     producers_.notify();
     send_turn_.interrupt();
@@ -139,7 +138,7 @@ class Channel {
   }
 
   // Any thread may ask these.
-  [[nodiscard]] bool closed() const noexcept { return closed_.load() != 0; }
+  [[nodiscard]] bool closed() const noexcept { return (gate_.load() & kClosed) != 0; }
   [[nodiscard]] bool drained() const noexcept { return no_more_will_come() && size() == 0; }
   [[nodiscard]] std::size_t size() const noexcept { return ring_.size(); }
   [[nodiscard]] std::size_t capacity() const noexcept { return ring_.capacity(); }
@@ -230,15 +229,21 @@ class Channel {
 
   template <class Message>
   [[gnu::always_inline]] bool send(Message&& message, Deadline deadline) {
-    if constexpr (!kManyProducers) {
-      return ring_.put_between([&] { return begin_sending(deadline); }, std::forward<Message>(message),
-                               [this] { end_sending(); });
+    if constexpr (!kManyProducers && std::is_nothrow_constructible_v<T, Message&&>) {
+      // A claim costs a store less than the turn. If it is refused, ending the turn below tells the
+      // consumers.
+      const auto refused = [this] { return gate_.load(std::memory_order_relaxed) != 0; };
+      if (ring_.put_unless(refused, std::forward<Message>(message))) [[likely]] {
+        consumers_.notify();
+        return true;
+      }
+      if (!wait_for_room(false, deadline)) return false;
     } else {
       if (!begin_sending(deadline)) return false;
-      const Sending sending{*this};
-      ring_.put(std::forward<Message>(message));
-      return true;
     }
+    const Sending sending{*this};
+    ring_.put(std::forward<Message>(message));  // NOLINT(bugprone-use-after-move): a refusal moves nothing.
+    return true;
   }
 
   // If true, the caller has the producers' turn and room for a message.
@@ -280,7 +285,7 @@ class Channel {
   // If true, the caller has the consumers' turn and a message.
   [[gnu::always_inline]] bool begin_receiving(Deadline deadline) {
     const bool has_turn = receive_turn_.try_take();
-    if (has_turn && ring_.has_messages()) [[likely]] {
+    if (has_turn && ring_.has_known_messages()) [[likely]] {
       return true;
     }
     return wait_for_message(has_turn, deadline);
@@ -288,17 +293,15 @@ class Channel {
 
   [[gnu::noinline]] bool wait_for_message(bool has_turn, Deadline deadline) {
     bool found = false;
-    std::uint64_t streak = 0;
     const auto settled = [&] {
       if (!std::exchange(has_turn, false) && !receive_turn_.take(deadline, [] { return false; })) return true;
       const bool last_look = no_more_will_come();
-      found = ring_.has_messages();
+      found = ring_.find_messages(deadline);
       if (found) return true;
-      streak = ring_.end_receiving_streak();
       receive_turn_.give_back();
       return last_look;
     };
-    if (!settled()) consumers_.wait(settled, deadline, streak);
+    if (!settled()) consumers_.wait(settled, deadline, 0);
     return found;
   }
 
@@ -313,12 +316,19 @@ class Channel {
   }
 
   // Whoever takes the turn after this was true sees that the channel is closed.
-  [[nodiscard]] bool no_more_will_come() const noexcept { return closed() && !send_turn_.is_taken(); }
+  [[nodiscard]] bool no_more_will_come() const noexcept {
+    return (gate_.load() & kSealed) != 0 && !send_turn_.is_taken() && !ring_.has_open_claim();
+  }
+
+  // The bits of the gate. Any of them sends a lone producer the slow way.
+  static constexpr std::uint32_t kClosed = 1, kSealed = 2, kNoHeavyFence = 4;
 
   Ring ring_;
-  [[no_unique_address]] detail::Turn<Policy, kManyProducers> send_turn_;
-  [[no_unique_address]] detail::Turn<Policy, kManyConsumers> receive_turn_;
-  alignas(detail::kApart) typename Policy::template Atomic<std::uint32_t> closed_{0};
+  std::conditional_t<kManyProducers, detail::Turn<Policy>, detail::OnlyProducer<Policy>> send_turn_;
+  [[no_unique_address]] std::conditional_t<kManyConsumers, detail::Turn<Policy>, detail::OnlyConsumer>
+      receive_turn_;
+  alignas(detail::kApart)
+      typename Policy::template Atomic<std::uint32_t> gate_{Policy::has_heavy_fence() ? 0 : kNoHeavyFence};
   detail::Sleepers<Policy> consumers_;
   alignas(detail::kApart) detail::Sleepers<Policy> producers_;
   std::atomic<std::uint32_t> closers_{0};  // Only the destructor reads it.

@@ -18,6 +18,12 @@ struct ChannelPolicy {
   template <class Word>
   using Atomic = std::atomic<Word>;
 
+  /// Reads a word that only the caller writes.
+  template <class Word>
+  static Word load_own(const Atomic<Word>& word) noexcept {
+    return word.load(std::memory_order_relaxed);
+  }
+
   /// A light fence in one thread and a heavy fence in another order as two full fences do.
   /// The heavy one is called only if has_heavy_fence().
   static void light_fence() noexcept { std::atomic_signal_fence(std::memory_order_seq_cst); }
@@ -62,8 +68,8 @@ struct ChannelPolicy {
     Deadline until_{};
   };
 
-  /// How far each side prefetches. More is slower: a consumer that catches up takes those lines back.
-  static constexpr std::size_t kLinesReadAhead = 8, kLinesWriteAhead = 8;
+  /// How far each side prefetches.
+  static constexpr std::size_t kLinesAhead = 16;
 
   static void prefetch_to_read(const void* line) noexcept { __builtin_prefetch(line); }
   static void prefetch_to_write(const void* line) noexcept {

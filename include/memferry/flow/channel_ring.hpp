@@ -1,108 +1,95 @@
 /// The queue inside a Channel, for one producer and one consumer at a time. Not part of the interface.
 ///
-/// Messages lie in *groups*, as a rule one cache line each, which end in a *stamp*: the count of messages
-/// sent when the group was last written. So one line brings both the news and the messages. The consumer
-/// never writes to a group. It counts what it has received on a line of its own, which the producer reads
-/// only when its *credit*, the room that it knows of, runs out.
+/// Only the producer writes the slots. Each side counts its messages on a cache line of its own, which the
+/// other reads only when it has used up all that it knows of. So one look hands over every message since the
+/// last, and each side can prefetch lines that the other has left for good.
 #pragma once
 
 #include <cstring>
 #include <new>
-#include <optional>
 #include <utility>
 
-#include "memferry/base/size.hpp"
 #include "memferry/flow/channel_chunks.hpp"
 #include "memferry/flow/channel_waiting.hpp"
 
 namespace memferry::detail {
 
-inline constexpr std::size_t kLine = 64;
-
-/// The slots in the shortest run of lines that messages fill to three quarters, beside a stamp.
-constexpr std::size_t slots_in_group(std::size_t size, std::size_t alignment) {
-  const std::size_t step = std::max(kLine, alignment);
-  for (std::size_t bytes = round_up(size, step);; bytes += step) {
-    const std::size_t slots = (bytes - sizeof(std::uint32_t)) / size;
-    if (slots * size * 4 >= bytes * 3) return slots;
-  }
-}
-
 template <class T, class Policy>
 class Ring {
- public:
-  static constexpr std::size_t kSlots = slots_in_group(sizeof(T), alignof(T));
+  static_assert(alignof(T) <= 4096, "a channel's storage is aligned to pages, and no further");
 
+ public:
   Ring(std::size_t capacity, std::size_t grow_to, std::string_view place)
-      : chunks_({sizeof(Group), kSlots}, capacity, grow_to, place) {
-    clear_stamps(*first_, 0);
+      : chunks_(sizeof(T), capacity, grow_to, place) {
+    in_.known = chunks_.capacity();
     in_.enter(*first_);
-    in_.credit = chunks_.capacity();
   }
 
   ~Ring() {
     if constexpr (!std::is_trivially_destructible_v<T>) {
-      while (has_messages()) consume();
+      while (has_known_messages() || find_messages(kAtOnce)) consume();
     }
   }
 
   [[nodiscard]] std::size_t capacity() const noexcept { return chunks_.capacity(); }
 
-  /// Any thread may ask.
+  /// Any thread may ask this and the next.
   [[nodiscard]] std::size_t size() const noexcept {
     const std::uint64_t received = received_.load(std::memory_order_acquire);
-    const std::uint64_t sent = in_.count.load(std::memory_order_acquire);
+    const std::uint64_t sent = sent_.load(std::memory_order_acquire);
     return sent > received ? std::min<std::uint64_t>(sent - received, capacity()) : 0;
+  }
+
+  /// Whether put_unless() has claimed a slot and not yet settled it.
+  [[nodiscard]] bool has_open_claim() const noexcept {
+    const std::uint64_t claimed = claimed_.load(std::memory_order_acquire);
+    return claimed > sent_.load(std::memory_order_acquire);
   }
 
   // The producer's side.
 
   /// Whether there is room that takes no news from the consumer and no new chunk.
-  [[nodiscard, gnu::always_inline]] bool has_known_room() noexcept {
-    const std::uint64_t sent = in_.position;
-    if (sent != in_.limit) [[likely]] {
-      return true;
-    }
-    if (sent + kSlots > in_.credit || sent != in_.group_end || in_.last - in_.group < 2) return false;
-    in_.step();
-    in_.limit = in_.group_end;
-    if (in_.credit - sent > (kWriteAhead + 1) * kSlots)
-      Policy::prefetch_to_write(ahead(in_.group, kWriteAhead));
-    return true;
-  }
+  [[nodiscard, gnu::always_inline]] bool has_known_room() noexcept { return in_.may_use(next_to_send()); }
 
   /// Throws if a chunk is needed and cannot be had.
   [[nodiscard]] bool find_room(Deadline deadline) {
-    const std::uint64_t sent = in_.position;
-    if (sent == in_.credit) renew_credit(sent, deadline);
-    if (sent == in_.credit) return false;
-    if (sent == in_.group_end) {
-      if (in_.group + 1 == in_.last) settle_next_chunk(sent);
-      in_.advance();
+    const std::uint64_t sent = next_to_send();
+    if (sent == in_.known) renew_credit(sent, deadline);
+    if (sent == in_.known) return false;
+    if (sent == in_.chunk_end) in_.enter(settle_next_chunk(sent));
+    return in_.may_use(sent);
+  }
+
+  /// Sends `message` into known room, unless `refused()`. It asks that after claiming the slot and a light
+  /// fence, so whoever makes it true and runs a heavy fence sees the claim or stops the message.
+  template <class Message, class Refused>
+  [[gnu::always_inline]] bool put_unless(Refused refused, Message&& message) noexcept {
+    const std::uint64_t sent = next_to_send();
+    if (!in_.may_use(sent)) [[unlikely]] {
+      return false;
     }
-    in_.limit = std::min(in_.credit, in_.group_end);
+    T* const slot = in_.slot(sent);
+    claimed_.store(sent + 1, std::memory_order_release);
+    Policy::light_fence();
+    if (refused()) [[unlikely]] {
+      claimed_.store(sent, std::memory_order_release);
+      return false;
+    }
+    std::construct_at(slot, std::forward<Message>(message));
+    Policy::wrote(slot, sizeof(T));
+    sent_.store(sent + 1, std::memory_order_release);
     return true;
   }
 
-  /// The next free slot. It and the calls below require that either call above was true.
-  [[nodiscard]] T* back() const noexcept { return in_.slot(in_.position); }
+  /// The next free slot. It and the calls below require that there is room.
+  [[nodiscard]] T* back() const noexcept { return in_.slot(next_to_send()); }
 
-  /// Hands over the message that was constructed at back().
-  [[gnu::always_inline]] void publish() noexcept { publish(in_.position++, 1); }
-
-  /// As put(), if `begin()` is true, and then calls `end()`. On every path, the position is read before and
-  /// written after all that fences the compiler, so a loop of calls keeps it in a register.
-  template <class Message, class Begin, class End>
-  [[gnu::always_inline]] bool put_between(Begin begin, Message&& message, End end) {
-    std::uint64_t sent = in_.position;
-    const bool has_room = begin();
-    if (has_room) [[likely]] {
-      std::construct_at(in_.slot(sent), std::forward<Message>(message));
-      publish(sent++, 1);
-      end();
-    }
-    in_.position = sent;
-    return has_room;
+  /// Hands over the `count` messages that were constructed from back() on.
+  [[gnu::always_inline]] void publish(std::size_t count = 1) noexcept {
+    const std::uint64_t sent = next_to_send();
+    Policy::wrote(in_.slot(sent), count * sizeof(T));
+    sent_.store(sent + count, std::memory_order_release);
+    claimed_.store(sent + count, std::memory_order_release);
   }
 
   template <class Message>
@@ -114,17 +101,11 @@ class Ring {
   /// Moves in some of the `most` messages at `from`, at least one, and returns how many.
   template <class Message>
   std::size_t put_some(Message* from, std::size_t most) {
-    const std::uint64_t sent = in_.position;
-    if constexpr (kCopiesLines && std::is_same_v<const Message, const T>) {
-      const std::size_t count = std::min<std::size_t>(in_.limit - sent, most);
-      copy_few(from, count, in_.slot(sent));
-      publish(sent, count);
-      in_.position = sent + count;
-      if (sent + count != in_.group_end || in_.group == in_.last) return count;
-      const std::uint64_t room = in_.credit - in_.group_end;
-      const auto groups =
-          std::min<std::size_t>(std::min(room, most - count) / kSlots, in_.last - in_.group - 1);
-      return count + put_groups(from + count, groups, room >= (groups + kWriteAhead) * kSlots);
+    if constexpr (std::is_trivially_copyable_v<T> && std::is_same_v<const Message, const T>) {
+      const std::size_t count = in_.use_some(next_to_send(), most);
+      std::memcpy(static_cast<void*>(back()), from, count * sizeof(T));
+      publish(count);
+      return count;
     } else {
       put(std::move(*from));
       return 1;
@@ -132,67 +113,43 @@ class Ring {
   }
 
   [[nodiscard]] std::uint64_t end_sending_streak() noexcept {
-    return std::min<std::uint64_t>(in_.end_streak(), capacity() / 2);
+    return std::min<std::uint64_t>(in_.end_streak(next_to_send()), capacity() / 2);
   }
 
   // The consumer's side.
 
-  [[nodiscard, gnu::always_inline]] bool has_messages() noexcept {
-    const std::uint64_t received = out_.position;
-    if (received != out_.limit) [[likely]] {
-      return true;
-    }
-    if (received == out_.group_end) {
-      if (out_.group == out_.last) [[unlikely]] {
-        follow_link();
-      } else {
-        out_.step();
-      }
-    }
-    const std::uint32_t stamp = out_.group->stamp.load(std::memory_order_acquire);
-    const auto fresh = static_cast<std::int32_t>(stamp - static_cast<std::uint32_t>(received));
-    if (fresh <= 0) return false;
-    // A whole group at once suggests that the producer is well ahead.
-    if (fresh == kSlots) Policy::prefetch_to_read(ahead(out_.group, kReadAhead));
-    out_.limit = received + fresh;
-    return true;
+  [[nodiscard, gnu::always_inline]] bool has_known_messages() noexcept {
+    return out_.may_use(next_to_receive_);
   }
 
-  /// The next message. It, consume() and take_some() require that has_messages() was true.
-  [[nodiscard]] T* front() const noexcept { return std::launder(out_.slot(out_.position)); }
+  [[nodiscard]] bool find_messages(Deadline deadline) noexcept {
+    const std::uint64_t received = next_to_receive_;
+    if (out_.chunk == nullptr) [[unlikely]] {
+      consumer_.store(&Policy::local_place(), std::memory_order_release);
+      out_.enter(*first_);
+    }
+    if (received == out_.known) look_for_news(received, deadline);
+    if (received == out_.known) return false;
+    if (received == out_.chunk_end) out_.enter(*out_.chunk->next);
+    return out_.may_use(received);
+  }
+
+  /// The next message. It, consume() and take_some() require that there is one.
+  [[nodiscard]] T* front() const noexcept { return std::launder(out_.slot(next_to_receive_)); }
 
   /// Destroys that message and frees its slot.
   [[gnu::always_inline]] void consume() noexcept {
     std::destroy_at(front());
-    free(out_.position++, 1);
-  }
-
-  /// The counterpart of put_between(), for a trivially copyable T.
-  template <class Begin, class End>
-  [[gnu::always_inline]] std::optional<T> take_between(Begin begin, End end) {
-    const std::uint64_t received = out_.position;
-    if (!begin()) [[unlikely]] {
-      out_.position = received;
-      return std::nullopt;
-    }
-    T message(std::move(*std::launder(out_.slot(received))));
-    free(received, 1);
-    end();
-    out_.position = received + 1;
-    return message;
+    free(1);
   }
 
   /// Moves out at least one message and at most `most`, and returns how many.
   std::size_t take_some(T* to, std::size_t most) {
-    if constexpr (kCopiesLines) {
-      const std::uint64_t received = out_.position;
-      const std::size_t count = std::min<std::size_t>(out_.limit - received, most);
-      copy_few(out_.slot(received), count, to);
-      free(received, count);
-      out_.position = received + count;
-      if (received + count != out_.group_end) return count;
-      return count +
-             take_groups(to + count, std::min<std::size_t>((most - count) / kSlots, out_.last - out_.group));
+    if constexpr (std::is_trivially_copyable_v<T>) {
+      const std::size_t count = out_.use_some(next_to_receive_, most);
+      std::memcpy(static_cast<void*>(to), front(), count * sizeof(T));
+      free(count);
+      return count;
     } else {
       *to = std::move(*front());
       consume();
@@ -200,158 +157,106 @@ class Ring {
     }
   }
 
-  [[nodiscard]] std::uint64_t end_receiving_streak() noexcept {
-    return std::min<std::uint64_t>(out_.end_streak(), capacity() / 2);
-  }
-
  private:
   template <class Word>
   using Atomic = typename Policy::template Atomic<Word>;
   using Chunk = ChunkLoop::Chunk;
 
-  struct alignas(std::max(kLine, alignof(T))) Group {
-    alignas(T) std::byte slots[kSlots * sizeof(T)];
-    Atomic<std::uint32_t> stamp;
-  };
-  static_assert(alignof(Group) <= 4096, "a channel's storage is aligned to pages, and no further");
+  // In messages: from one prefetch to the next, how far ahead it reaches, and the most copied at once.
+  static constexpr std::size_t kStep = std::max<std::size_t>(1, 2 * kLine / sizeof(T));
+  static constexpr std::size_t kAhead = std::max<std::size_t>(1, kLine* Policy::kLinesAhead / sizeof(T));
+  static constexpr std::size_t kMostCopied = kAhead;
 
-  static constexpr bool kCopiesLines = std::is_trivially_copyable_v<T>;
-
-  // In groups.
-  static constexpr std::size_t kReadAhead =
-      std::max<std::size_t>(1, Policy::kLinesReadAhead* kLine / sizeof(Group));
-  static constexpr std::size_t kWriteAhead =
-      std::max<std::size_t>(1, Policy::kLinesWriteAhead* kLine / sizeof(Group));
-
-  // Where one side is. All positions are counts of messages since the start.
-  struct alignas(kApart) Cursor {
-    std::uint64_t position = 0;
-    std::uint64_t limit = 0;    // It may go this far with no further look.
-    std::uintptr_t origin = 0;  // Where message 0 would lie, if the group reached back that far.
-    Group* group = nullptr;
-    std::uint64_t group_end = 0;
-    Group* last = nullptr;
-    // The producer's alone. Only size() reads the count.
-    std::uint64_t credit = 0;
-    std::atomic<std::uint64_t> count{0};
-    Chunk* chunk = nullptr;
+  // What one side knows. Positions are counts of messages since the start.
+  template <void (*kPrefetch)(const void*) noexcept>
+  struct Cursor {
+    std::uint64_t limit = 0;    // Where it next prefetches, or must stop.
+    std::uintptr_t origin = 0;  // Where message 0 would lie, if the chunk reached back that far.
+    std::uint64_t known = 0;    // How far the other side lets it go.
+    std::uint64_t chunk_end = 0;
     std::uint64_t streak_start = 0;
+    Chunk* chunk = nullptr;
 
     [[nodiscard]] T* slot(std::uint64_t at) const noexcept {
       return reinterpret_cast<T*>(origin + at * sizeof(T));
     }
 
-    [[gnu::always_inline]] void move_to(Group* next) noexcept {
-      group = next;
-      origin = reinterpret_cast<std::uintptr_t>(next) - group_end * sizeof(T);
-      group_end += kSlots;
+    [[gnu::always_inline]] bool may_use(std::uint64_t at) noexcept {
+      if (at < limit) [[likely]] {
+        return true;
+      }
+      const std::uint64_t stop = std::min(known, chunk_end);
+      if (at + kStep + kAhead > stop) return at != (limit = stop);
+      limit = at + kStep;
+      prefetch(at + kAhead, kStep);
+      return true;
     }
-    [[gnu::always_inline]] void step() noexcept { move_to(group + 1); }
-    // Puts it at the end of the group that lies `groups` on.
-    void skip(std::size_t groups) noexcept {
-      group_end += groups * kSlots - kSlots;
-      move_to(group + groups);
-      position = limit = group_end;
+
+    std::size_t use_some(std::uint64_t at, std::size_t most) noexcept {
+      const std::uint64_t left = std::min(known, chunk_end) - at;
+      const auto count = std::min<std::size_t>({left, most, kMostCopied});
+      if (count + kAhead <= left) prefetch(at + kAhead, count);
+      return count;
     }
+
+    [[gnu::always_inline]] void prefetch(std::uint64_t at, std::size_t count) const noexcept {
+      const std::size_t bytes = std::min(count * sizeof(T), Policy::kLinesAhead * kLine);
+      for (std::size_t done = 0; done < bytes; done += kLine) {
+        kPrefetch(reinterpret_cast<const std::byte*>(slot(at)) + done);
+      }
+    }
+
     void enter(Chunk& next) noexcept {
       chunk = &next;
-      last = reinterpret_cast<Group*>(next.end) - 1;
-      move_to(reinterpret_cast<Group*>(next.begin));
+      origin = reinterpret_cast<std::uintptr_t>(next.buffer.data()) - chunk_end * sizeof(T);
+      chunk_end += next.slots;
     }
-    void advance() noexcept { group == last ? enter(*chunk->next) : step(); }
 
-    std::uint64_t end_streak() noexcept { return position - std::exchange(streak_start, position); }
+    std::uint64_t end_streak(std::uint64_t at) noexcept { return at - std::exchange(streak_start, at); }
   };
 
-  // It may lie past the chunk, which does a prefetch no harm.
-  static const void* ahead(const Group* group, std::size_t groups) noexcept {
-    return reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(group) + groups * sizeof(Group));
+  [[nodiscard]] std::uint64_t next_to_send() const noexcept { return Policy::load_own(claimed_); }
+
+  [[gnu::always_inline]] void free(std::size_t count) noexcept {
+    Policy::read(out_.slot(next_to_receive_), count * sizeof(T));
+    received_.store(next_to_receive_ += count, std::memory_order_release);
   }
 
-  // A call of memcpy would cost more than copying part of a group does.
-  static void copy_few(const T* from, std::size_t count, T* to) noexcept {
-    for (std::size_t at = 0; at < kSlots && at < count; ++at) {
-      std::memcpy(static_cast<void*>(to + at), from + at, sizeof(T));
-      std::atomic_signal_fence(std::memory_order_seq_cst);
-    }
-  }
-
-  [[gnu::always_inline]] void publish(std::uint64_t sent, std::size_t count) noexcept {
-    Policy::wrote(in_.slot(sent), count * sizeof(T));
-    in_.group->stamp.store(static_cast<std::uint32_t>(sent + count), std::memory_order_release);
-    in_.count.store(sent + count, std::memory_order_release);
-  }
-
-  [[gnu::always_inline]] void free(std::uint64_t received, std::size_t count) noexcept {
-    Policy::read(out_.slot(received), count * sizeof(T));
-    received_.store(received + count, std::memory_order_release);
-  }
-
-  std::size_t put_groups(const T* from, std::size_t groups, bool prefetch) noexcept {
-    std::uint64_t sent = in_.group_end;
-    for (Group *group = in_.group, *const last = group + groups; group != last; from += kSlots) {
-      ++group;
-      if (prefetch) Policy::prefetch_to_write(ahead(group, kWriteAhead));
-      std::memcpy(group->slots, from, sizeof group->slots);
-      Policy::wrote(group->slots, sizeof group->slots);
-      group->stamp.store(static_cast<std::uint32_t>(sent += kSlots), std::memory_order_release);
-    }
-    in_.skip(groups);
-    in_.count.store(sent, std::memory_order_release);
-    return groups * kSlots;
-  }
-
-  // Stops before a group that is not full.
-  std::size_t take_groups(T* to, std::size_t most) noexcept {
-    std::uint64_t received = out_.group_end;
-    std::size_t groups = 0;
-    for (const Group* group = out_.group + 1; groups != most; ++groups, ++group, to += kSlots) {
-      if (group->stamp.load(std::memory_order_acquire) != static_cast<std::uint32_t>(received + kSlots))
-        break;
-      Policy::prefetch_to_read(ahead(group, kReadAhead));
-      std::memcpy(static_cast<void*>(to), group->slots, sizeof group->slots);
-      Policy::read(group->slots, sizeof group->slots);
-      received += kSlots;
-    }
-    out_.skip(groups);
-    received_.store(received, std::memory_order_release);
-    return groups * kSlots;
-  }
-
-  static void clear_stamps(const Chunk& chunk, std::uint64_t sent) noexcept {
-    for (std::byte* at = chunk.begin; at != chunk.end; at += sizeof(Group)) {
-      std::construct_at(&reinterpret_cast<Group*>(at)->stamp, static_cast<std::uint32_t>(sent));
-    }
-  }
-
+  // A look stalls the other side. One that looked for every few messages would keep it that slow, so both
+  // of these stand back when a look brings little.
   void renew_credit(std::uint64_t sent, Deadline deadline) noexcept {
-    in_.credit = received_.load(std::memory_order_acquire) + capacity();
-    const std::uint64_t gain = in_.credit - sent;
-    // Asking stalls the consumer. A producer that asked for every few slots would keep it slow and the ring
-    // full.
+    in_.known = received_.load(std::memory_order_acquire) + capacity();
+    const std::uint64_t gain = in_.known - sent;
     if (gain == 0 || gain >= capacity() / 4 || deadline == kAtOnce) return;
     Policy::stand_back(capacity() / 2);
-    in_.credit = received_.load(std::memory_order_acquire) + capacity();
+    in_.known = received_.load(std::memory_order_acquire) + capacity();
   }
 
-  void settle_next_chunk(std::uint64_t sent) {
+  // It stands back before the next look, and in proportion, so no message that it knows of waits.
+  void look_for_news(std::uint64_t received, Deadline deadline) noexcept {
+    const std::uint64_t gain = out_.end_streak(received);
+    if (gain > kFewMessages && gain < capacity() / 4 && deadline != kAtOnce) Policy::stand_back(2 * gain);
+    // So the news and the message cross together.
+    if (received != out_.chunk_end) Policy::prefetch_to_read(out_.slot(received));
+    out_.known = sent_.load(std::memory_order_acquire);
+  }
+
+  Chunk& settle_next_chunk(std::uint64_t sent) {
     const Place* consumer = consumer_.load(std::memory_order_acquire);
-    if (chunks_.is_final(consumer)) return;
-    const std::uint64_t received = received_.load(std::memory_order_acquire);
-    if (const Chunk* added = chunks_.settle_next(*in_.chunk, sent + kSlots, received, consumer)) {
-      clear_stamps(*added, sent);
+    if (!chunks_.is_final(consumer)) {
+      chunks_.settle_next(*in_.chunk, sent, received_.load(std::memory_order_acquire), consumer);
     }
+    return *in_.chunk->next;
   }
 
-  // The consumer's first look comes here too, and tells the producer where it runs.
-  [[gnu::noinline]] void follow_link() noexcept {
-    if (out_.chunk != nullptr) return out_.advance();
-    consumer_.store(&Policy::local_place(), std::memory_order_release);
-    out_.enter(*first_);
-  }
+  static constexpr std::uint64_t kFewMessages = 2;
 
-  Cursor in_, out_;
+  alignas(kApart) Atomic<std::uint64_t> claimed_{0};
+  Cursor<Policy::prefetch_to_write> in_;
+  alignas(kApart) Atomic<std::uint64_t> sent_{0};
+  alignas(kApart) Cursor<Policy::prefetch_to_read> out_;
   alignas(kApart) Atomic<std::uint64_t> received_{0};
+  std::uint64_t next_to_receive_ = 0;
   alignas(kApart) Atomic<const Place*> consumer_{nullptr};
   ChunkLoop chunks_;
   Chunk* const first_ = &chunks_.first();

@@ -89,24 +89,37 @@ class Sleepers {
   typename Policy::template Atomic<std::int32_t> count_{0};
 };
 
-/// The right to act as the producer, or as the consumer, of a ring. An end with one thread always has it.
-template <class Policy, bool kShared>
-class alignas(kApart) Turn {
- public:
+/// The right to act as the consumer of a ring that has no other.
+struct OnlyConsumer {
   static bool try_take() noexcept { return true; }
   static bool take(Deadline /*deadline*/, auto /*is_pointless*/) noexcept { return true; }
-  static void interrupt() noexcept {}
-  void lend() noexcept { lent_.store(1, std::memory_order_relaxed); }
-  void end_loan() noexcept { lent_.store(0, std::memory_order_release); }
+  static void lend() noexcept {}
+  static void end_loan() noexcept {}
   static void give_back() noexcept {}
-  [[nodiscard]] bool is_taken() const noexcept { return lent_.load() != 0; }
-
- private:
-  typename Policy::template Atomic<std::uint32_t> lent_{0};
 };
 
+/// The same for a producer, who shows when it is in a call. Only a heavy fence makes is_taken() current.
 template <class Policy>
-class alignas(kApart) Turn<Policy, true> {
+class alignas(kApart) OnlyProducer : public OnlyConsumer {
+ public:
+  bool try_take() noexcept {
+    fences_ ? taken_.store(1) : taken_.store(1, std::memory_order_relaxed);
+    Policy::light_fence();
+    return true;
+  }
+  bool take(Deadline /*deadline*/, auto /*is_pointless*/) noexcept { return try_take(); }
+  static void interrupt() noexcept {}
+  void give_back() noexcept { taken_.store(0, std::memory_order_release); }
+  [[nodiscard]] bool is_taken() const noexcept { return taken_.load() != 0; }
+
+ private:
+  typename Policy::template Atomic<std::uint32_t> taken_{0};
+  const bool fences_ = !Policy::has_heavy_fence();
+};
+
+/// That right, where several threads take turns.
+template <class Policy>
+class alignas(kApart) Turn {
  public:
   bool try_take() noexcept { return taken_.exchange(1) == 0; }
 

@@ -7,7 +7,6 @@
 namespace memferry::detail {
 namespace {
 
-// Stamps are compared modulo 2^32.
 constexpr std::size_t kMostMessages = std::size_t{1} << 30;
 
 // Bounds the pause of the push that adds a chunk.
@@ -15,8 +14,8 @@ constexpr std::size_t kLargestAddedChunk = 256 * KiB;
 
 }  // namespace
 
-ChunkLoop::ChunkLoop(Shape shape, std::size_t capacity, std::size_t grow_to, std::string_view place)
-    : shape_(shape),
+ChunkLoop::ChunkLoop(std::size_t slot_size, std::size_t capacity, std::size_t grow_to, std::string_view place)
+    : slot_size_(slot_size),
       capacity_(std::max(capacity, grow_to)),
       follows_consumer_(place.empty()),
       place_(&find_place(place.empty() ? "local" : place)) {
@@ -29,35 +28,37 @@ ChunkLoop::ChunkLoop(Shape shape, std::size_t capacity, std::size_t grow_to, std
     throw Error::invalid("a channel holds at most " + std::to_string(kMostMessages) + " messages, not " +
                          std::to_string(capacity_));
   }
-  const auto groups_for = [&](std::size_t messages) { return (messages - 1) / shape.group_slots + 2; };
-  groups_when_complete_ = groups_for(capacity_);
-  groups_ = groups_for(capacity);
-  allocate(groups_, *place_);
+  // The spare line keeps the two sides of a full ring apart.
+  const std::size_t spare = (kLine - 1) / slot_size + 1;
+  slots_when_complete_ = capacity_ + spare;
+  slots_ = capacity + spare;
+  allocate(slots_, *place_);
 }
 
-ChunkLoop::Chunk& ChunkLoop::allocate(std::size_t groups, const Place& place) {
-  const Buffer buffer(place, groups * shape_.group_bytes);
-  const std::span bytes = buffer.span();
+ChunkLoop::Chunk& ChunkLoop::allocate(std::size_t slots, const Place& place) {
   Chunk& chunk = *chunks_.emplace_back(
-      std::make_unique<Chunk>(Chunk{buffer, bytes.data(), bytes.data() + bytes.size(), nullptr}));
+      std::make_unique<Chunk>(Chunk{Buffer(place, slots * slot_size_), slots, nullptr}));
   chunk.next = &chunk;
   return chunk;
 }
 
-ChunkLoop::Chunk* ChunkLoop::settle_next(Chunk& current, std::uint64_t sent_at_end, std::uint64_t received,
-                                         const Place* consumer) {
+void ChunkLoop::settle_next(Chunk& current, std::uint64_t sent_at_end, std::uint64_t received,
+                            const Place* consumer) {
   current.sent_at_end = sent_at_end;
-  // The consumer finishes the old chunk and never comes back to it.
-  if (should_move(consumer)) return current.next = &allocate(groups_, *consumer);
+  if (should_move(consumer)) {
+    // The consumer finishes the old chunk and never comes back to it.
+    current.next = &allocate(slots_, *consumer);
+    return;
+  }
   // Only a message from beyond a chunk shows that the consumer has followed that chunk's link.
-  if (groups_ >= groups_when_complete_ || received > current.next->sent_at_end) return nullptr;
+  if (slots_ >= slots_when_complete_ || received > current.next->sent_at_end) return;
 
-  const std::size_t most = std::min(groups_, kLargestAddedChunk / shape_.group_bytes);
-  const std::size_t groups = std::max<std::size_t>(2, std::min(most, groups_when_complete_ - groups_));
-  Chunk& added = allocate(groups, follows_consumer_ && consumer != nullptr ? *consumer : *place_);
-  groups_ += groups;
+  const std::size_t most = std::max<std::size_t>(1, kLargestAddedChunk / slot_size_);
+  const std::size_t slots = std::min({slots_, most, slots_when_complete_ - slots_});
+  Chunk& added = allocate(slots, follows_consumer_ && consumer != nullptr ? *consumer : *place_);
+  slots_ += slots;
   added.next = current.next;
-  return current.next = &added;
+  current.next = &added;
 }
 
 }  // namespace memferry::detail

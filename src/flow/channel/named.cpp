@@ -4,6 +4,7 @@
 #include "flow/channel/meeting.hpp"
 #include "flow/channel/segment.hpp"
 #include "memferry/flow/named_channel.hpp"
+#include "memory/pages.hpp"
 
 namespace memferry {
 namespace named {
@@ -220,6 +221,9 @@ std::optional<NamedMessage> NamedReceiver::peek(Deadline deadline) {
     const named::Descriptor memory = state.meeting.take(deadline);
     if (!memory) return std::nullopt;
     state.segment.emplace(memory, false, state.meeting.title());
+    // The policy of shared memory binds every process. Where it is refused, the ring works as it lies.
+    std::ignore =
+        prefer_place({state.segment->at(0), state.segment->capacity()}, ChannelPolicy::local_place());
   }
   named::Sleepers& sleepers = state.segment->header().receiver;
   for (bool looked = false; !state.front && !state.drained;) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "flow/graph/plan.hpp"
+#include "memferry/base/size.hpp"
 
 namespace memferry::flow {
 
