@@ -19,6 +19,7 @@ void bind_topology(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_persistent(nb::module_& module);
 void bind_arena(nb::module_& module);
+void bind_codec(nb::module_& module);
 void bind_move(nb::module_& module);
 void bind_stream(nb::module_& module);
 void bind_cache(nb::module_& module);

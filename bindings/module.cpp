@@ -11,6 +11,7 @@ NB_MODULE(_core, module) {
   bind_memory(module);
   bind_persistent(module);
   bind_arena(module);
+  bind_codec(module);
   bind_move(module);
   bind_stream(module);
   bind_cache(module);

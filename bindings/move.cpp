@@ -10,6 +10,7 @@
 #include "bindings.hpp"
 #include "memferry/move/migrate.hpp"
 #include "memferry/move/mover.hpp"
+#include "memferry/move/parallel.hpp"
 
 namespace memferry::bindings {
 namespace {
@@ -89,6 +90,7 @@ void bind_migrate(nb::module_& module) {
 }  // namespace
 
 void bind_move(nb::module_& module) {
+  module.def("on_threads", on_threads, "threads"_a);
   nb::class_<Ticket>(module, "Ticket", "A copy under way. It keeps both ends alive, and can be awaited.")
       .def("wait", wait, "timeout"_a = nb::none(),
            "Sleep until the copy ends, and raise its error. Return False if `timeout` seconds pass first.")

@@ -26,14 +26,19 @@ void make_stream(ArrayStream* self, const std::vector<std::pair<nb::handle, bool
                  std::uint64_t budget, std::uint64_t tile, std::uint64_t halo, bool copy, std::string to,
                  nb::handle order, unsigned copy_threads) {
   StreamOptions options{budget, tile, halo, false, copy, std::move(to), order_from(order), copy_threads};
-  std::vector<ArrayView> views;
+  std::vector<StreamedArray> views;
   for (const auto& [array, write_back] : arrays) {
-    views.push_back(view_of(array));
-    views.back().writable = views.back().writable && write_back;
+    if (nb::isinstance<Frame>(array)) {
+      views.emplace_back(PackedArray(nb::cast<Frame>(array)));
+      continue;
+    }
+    ArrayView view = view_of(array);
+    view.writable = view.writable && write_back;
+    views.emplace_back(std::move(view));
     options.write_back = options.write_back || write_back;
   }
   const WithoutGil unlocked;
-  new (self) ArrayStream(std::move(views), std::move(options));
+  new (self) ArrayStream(ArrayStream::of(std::move(views), std::move(options)));
 }
 
 // A tile as np.ndarray takes it: memory, offset, rows and strides.
@@ -62,7 +67,8 @@ void bind_stream(nb::module_& module) {
       .def_ro("stalls", &StreamStats::stalls)
       .def_ro("bytes_in_place", &StreamStats::bytes_in_place)
       .def_ro("bytes_copied", &StreamStats::bytes_copied)
-      .def_ro("bytes_read", &StreamStats::bytes_read);
+      .def_ro("bytes_read", &StreamStats::bytes_read)
+      .def_ro("bytes_decoded", &StreamStats::bytes_decoded);
 
   nb::class_<ArrayStream>(module, "ArrayStream")
       .def("__init__", make_stream, "arrays"_a, "budget"_a, "tile"_a, "halo"_a, "copy"_a, "to"_a,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from memferry._core import Machine, Migration, Place, Ticket, machine
 
 if TYPE_CHECKING:
+    from memferry import codec
     from memferry.arena import Arena, place
     from memferry.base import trace
     from memferry.cache.entries import Cache, Entry
@@ -35,6 +36,7 @@ __all__ = [
     "Scan",
     "Stream",
     "Ticket",
+    "codec",
     "copy",
     "empty",
     "explain",
@@ -71,6 +73,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "codec":
+        return importlib.import_module(f"memferry.{name}")
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(importlib.import_module(f"memferry.{home}"), name)

@@ -17,23 +17,31 @@
 namespace memferry {
 namespace {
 
-std::vector<TileSource> make_sources(std::vector<ArrayView> arrays, const StreamOptions& options) {
+std::vector<TileSource> make_sources(std::vector<StreamedArray> arrays, const StreamOptions& options) {
   if (arrays.empty()) throw Error::invalid("a stream needs an array");
-  for (const ArrayView& array : arrays) {
+  std::vector<ArrayView> views;
+  std::vector<std::optional<PackedSource>> packed(arrays.size());
+  for (std::size_t i = 0; i < arrays.size(); ++i) {
+    if (auto* one = std::get_if<PackedArray>(&arrays[i]))
+      packed[i].emplace(std::move(*one), options.mover != nullptr ? *options.mover : Mover::shared());
+    views.push_back(packed[i] ? packed[i]->outline() : std::get<ArrayView>(std::move(arrays[i])));
+  }
+  for (const ArrayView& array : views) {
     if (array.shape.empty() || array.strides.size() != array.shape.size() || !array.rows.empty()) {
       throw Error::invalid("a streamed array needs at least one axis, a stride for each, and no row numbers");
     }
-    if (array.shape[0] != arrays[0].shape[0]) {
+    if (array.shape[0] != views[0].shape[0]) {
       throw Error::invalid("arrays in step need the same number of rows, but have " +
-                           std::to_string(arrays[0].shape[0]) + " and " + std::to_string(array.shape[0]));
+                           std::to_string(views[0].shape[0]) + " and " + std::to_string(array.shape[0]));
     }
   }
-  if (options.write_back && std::ranges::none_of(arrays, &ArrayView::writable)) {
+  if (options.write_back && std::ranges::none_of(views, &ArrayView::writable)) {
     throw Error::invalid("write_back needs a writable array, but this one is read-only");
   }
   std::vector<TileSource> sources;
   sources.reserve(arrays.size());
-  for (ArrayView& array : arrays) sources.emplace_back(std::move(array), options);
+  for (std::size_t i = 0; i < views.size(); ++i)
+    sources.emplace_back(std::move(views[i]), options, std::move(packed[i]));
   for (const TileSource& written : sources) {
     const auto aliased = [&](const TileSource& other) { return written.aliases(other); };
     if (written.writes_back() && std::ranges::any_of(sources, aliased)) {
@@ -70,7 +78,7 @@ std::optional<detail::Pacer> make_pacer(const std::vector<TileSource>& sources,
 //  - A store starts only when every load that reads its rows as a halo has ended.
 class ArrayStream::Pipeline {
  public:
-  Pipeline(std::vector<ArrayView> arrays, StreamOptions options)
+  Pipeline(std::vector<StreamedArray> arrays, StreamOptions options)
       : sources_(make_sources(std::move(arrays), options)),
         writes_back_(options.write_back),
         fixed_threads_(options.copy_threads),
@@ -244,7 +252,9 @@ class ArrayStream::Pipeline {
     Load load{schedule_.load(next_load_), schedule_.with_halo(schedule_.load(next_load_)), {}};
     const StreamStats before = stats_;
     for (const TileSource& source : sources_) {
-      load.arrays.push_back(source.load(schedule_.select(source.array(), load.rows), copy_threads(), stats_));
+      ArrayView part = schedule_.select(source.array(), load.rows);
+      load.arrays.push_back(source.is_packed() ? source.decode(std::move(part), load.rows, stats_)
+                                               : source.load(std::move(part), copy_threads(), stats_));
     }
     copies_memory_ = stats_.bytes_copied != before.bytes_copied;
     ahead_.push_back(std::move(load));
@@ -306,7 +316,13 @@ class ArrayStream::Pipeline {
 };
 
 ArrayStream::ArrayStream(std::vector<ArrayView> arrays, StreamOptions options)
-    : pipeline_(std::make_unique<Pipeline>(std::move(arrays), std::move(options))) {}
+    : ArrayStream(of(std::vector<StreamedArray>(std::make_move_iterator(arrays.begin()),
+                                                std::make_move_iterator(arrays.end())),
+                     std::move(options))) {}
+ArrayStream::ArrayStream(std::unique_ptr<Pipeline> pipeline) noexcept : pipeline_(std::move(pipeline)) {}
+ArrayStream ArrayStream::of(std::vector<StreamedArray> arrays, StreamOptions options) {
+  return ArrayStream(std::make_unique<Pipeline>(std::move(arrays), std::move(options)));
+}
 ArrayStream::ArrayStream(ArrayStream&&) noexcept = default;
 ArrayStream& ArrayStream::operator=(ArrayStream&&) noexcept = default;
 ArrayStream::~ArrayStream() = default;

@@ -60,15 +60,17 @@ ArrayView rows_of(const ArrayView& array, Rows rows) {
   return part;
 }
 
-TileSource::TileSource(ArrayView array, const StreamOptions& options)
+TileSource::TileSource(ArrayView array, const StreamOptions& options, std::optional<PackedSource> packed)
     : array_(std::move(array)),
       place_(place_of_tiles(options.to)),
       mover_(options.mover != nullptr ? *options.mover : Mover::shared()),
       place_is_binding_(!options.to.empty() && options.to != "fast"),
       gathers_(std::holds_alternative<std::vector<std::uint64_t>>(options.order)),
-      reorders_(!std::holds_alternative<std::monostate>(options.order)) {
+      reorders_(!std::holds_alternative<std::monostate>(options.order)),
+      packed_(std::move(packed)) {
   array_.writable = array_.writable && options.write_back;
   always_copies_ = options.copy || gathers_ || writes_back();
+  if (packed_) return;
   mapping_ = FileMapping::find(array_.hull(), writes_back() ? File::Access::read_write : File::Access::read);
   const Place& home = place_when_resident();
   if (!options.to.empty()) advice_ = mover_.advise(place_, home);
@@ -85,6 +87,7 @@ const Place& TileSource::place_when_resident() const {
 }
 
 std::string TileSource::explain(std::optional<unsigned> threads) const {
+  if (packed_) return "tiles are decoded from " + packed_->name() + " into " + place_.name;
   std::string text;
   if (mapping_) {
     text = "cold tiles are read from " + mapping_->file().name() + " into " + place_.name +
@@ -109,6 +112,10 @@ TileSource::Cost TileSource::cost(std::uint64_t row_count) const {
   const std::uint64_t row_numbers = gathers_ ? 2 * sizeof(std::uint64_t) * row_count : 0;
   // A page's rounding is too little to refuse a small budget for.
   const auto footprint = [](std::uint64_t size) { return size < kPadFrom ? size : Buffer::footprint(size); };
+  if (packed_) {
+    return {footprint(bytes) + row_numbers + packed_->extra_memory(row_count, gathers_),
+            packed_->work(row_count, gathers_)};
+  }
   if (!mapping_) return {footprint(bytes) + row_numbers, bytes};
   const ReadGeometry geometry(part, alignment_);
   const std::uint64_t size = std::max(bytes, geometry.buffer_size);
@@ -170,6 +177,17 @@ TileSource::Loaded TileSource::load(ArrayView part, std::optional<unsigned> thre
   }
   stats.bytes_copied += bytes;
   return copy_memory(std::move(part), threads.value_or(0));
+}
+
+TileSource::Loaded TileSource::decode(ArrayView part, Rows rows, StreamStats& stats) const {
+  const std::uint64_t bytes = part.size_bytes();
+  if (bytes == 0) return load(std::move(part), {}, stats);
+  stats.bytes_decoded += bytes;
+  const Buffer buffer(place_, bytes);
+  ArrayView tile{buffer.data(), part.item_size,       part.shape, packed_->strides_of_tile(rows.count()),
+                 false,         buffer.region().owner};
+  Ticket ticket = packed_->load(buffer.region(), rows, part.rows);
+  return {std::move(part), std::move(tile), std::move(ticket)};
 }
 
 TileSource::Loaded TileSource::read_file(ArrayView part, const ReadGeometry& geometry) const {

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "cache/packed_source.hpp"
 #include "memferry/cache/array_stream.hpp"
 #include "memferry/memory/mapping.hpp"
 #include "memferry/move/ticket.hpp"
@@ -28,7 +29,8 @@ class TileSource {
     std::uint64_t work;    ///< Bytes that take as long to move.
   };
 
-  TileSource(ArrayView array, const StreamOptions& options);
+  /// With `packed`, `array` is its outline.
+  TileSource(ArrayView array, const StreamOptions& options, std::optional<PackedSource> packed = {});
 
   [[nodiscard]] const ArrayView& array() const noexcept { return array_; }
   [[nodiscard]] bool writes_back() const noexcept { return array_.writable; }
@@ -46,6 +48,10 @@ class TileSource {
 
   /// Starts to load `part`, which is some rows of array(). `threads` is as Pacer::threads().
   [[nodiscard]] Loaded load(ArrayView part, std::optional<unsigned> threads, StreamStats& stats) const;
+
+  /// As load(), for a packed array. Its `part` has no address, so `rows` says which it is.
+  [[nodiscard]] Loaded decode(ArrayView part, Rows rows, StreamStats& stats) const;
+  [[nodiscard]] bool is_packed() const noexcept { return packed_.has_value(); }
 
   [[nodiscard]] std::string explain(std::optional<unsigned> threads) const;
 
@@ -71,7 +77,8 @@ class TileSource {
   bool gathers_;
   bool reorders_;
   bool always_copies_;
-  bool must_copy_;
+  bool must_copy_ = false;
+  std::optional<PackedSource> packed_;
   std::optional<FileMapping> mapping_;
   std::uint64_t alignment_ = 1;
   bool fits_page_cache_ = false;

@@ -87,7 +87,7 @@ Header Header::read(Bytes start, std::string_view name) {
     throw Error(ErrorKind::io,
                 std::string(name) + " is of version " + std::to_string(version) +
                     " of the format, and this memferry reads up to version 1; upgrade memferry",
-                ENOTSUP);
+                EBADMSG);
   }
   if (word_at(start, 16) != hash(start.first(16))) throw damaged(name, "its header fails its checksum");
   const std::uint64_t page_bits = bits(form, 16, 16);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "memferry/base/park.hpp"
+#include "memferry/codec/frame.hpp"
 #include "memferry/move/mover.hpp"
 
 namespace memferry {
@@ -74,13 +75,32 @@ struct StreamStats {
   std::uint64_t bytes_in_place = 0;  ///< Handed out without a copy.
   std::uint64_t bytes_copied = 0;    ///< From memory.
   std::uint64_t bytes_read = 0;      ///< From files.
+  std::uint64_t bytes_decoded = 0;   ///< From frames, in memory or in files.
 };
+
+/// An array in a frame. Its tiles are read-only, and are decoded ahead of the loop.
+struct PackedArray {
+  /// The array that the frame describes, or else its bytes.
+  explicit PackedArray(Frame stored);
+
+  /// The same on one axis, in the order in which it is stored. Throws if its items have another size.
+  PackedArray(Frame stored, std::uint64_t item_size);
+
+  Frame frame;
+  ArrayInfo array;
+};
+
+using StreamedArray = std::variant<ArrayView, PackedArray>;
 
 /// For one thread at a time. An array without an owner must outlive the stream and its tiles.
 class ArrayStream {
  public:
   /// Starts loading. Throws unless the arrays have the same number of rows and the budget holds two tiles.
   ArrayStream(std::vector<ArrayView> arrays, StreamOptions options);
+
+  /// The same, where some of the arrays may be packed.
+  [[nodiscard]] static ArrayStream of(std::vector<StreamedArray> arrays, StreamOptions options);
+
   ArrayStream(ArrayStream&&) noexcept;
   ArrayStream& operator=(ArrayStream&&) noexcept;
 
@@ -111,6 +131,8 @@ class ArrayStream {
 
  private:
   class Pipeline;
+  explicit ArrayStream(std::unique_ptr<Pipeline> pipeline) noexcept;
+
   std::unique_ptr<Pipeline> pipeline_;
 };
 

@@ -98,6 +98,10 @@ class Stream {
                   .writable = !std::is_const_v<T>}},
                 std::move(options)) {}
 
+  /// The items of a packed array, as in `Stream<float>(Frame::open("x.npy.mfz"))`.
+  explicit Stream(const Frame& frame, StreamOptions options = {})
+      : stream_(ArrayStream::of({PackedArray(frame, sizeof(T))}, std::move(options))) {}
+
   [[nodiscard]] Iterator begin() { return Iterator(stream_); }
   [[nodiscard]] std::default_sentinel_t end() const noexcept { return {}; }
 

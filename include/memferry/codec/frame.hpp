@@ -4,8 +4,8 @@
 ///     std::vector<std::byte> bytes = compress(plain, {.codec = Codec::parse("zstd")});
 ///     Frame(Region::of(std::span(bytes))).read(part, offset);
 ///
-/// A frame is untrusted input. Damage throws ErrorKind::io with the code EBADMSG, and a later version of the
-/// format throws it with ENOTSUP. frame_stream.hpp writes and reads frames piece by piece.
+/// A frame is untrusted input. Damage, or a later version of the format, throws ErrorKind::io with the code
+/// EBADMSG. frame_stream.hpp writes and reads frames piece by piece.
 #pragma once
 
 #include <filesystem>

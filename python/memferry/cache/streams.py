@@ -10,6 +10,7 @@ import numpy as np
 
 from memferry import _core
 from memferry.base import Size, at_least, to_bytes
+from memferry.codec.frames import Frame, is_frame_file
 from memferry.memory import Array, as_array, map_npy, require_plain
 
 Position = slice | Array
@@ -28,8 +29,8 @@ def stream(
 ) -> "Stream":
     """Return the tiles of `arrays`: slices along axis 0, each loaded while the loop works on the last.
 
-    An array may be a `.npy` path, a memory map or any view of one, or plain memory. With several, each
-    step is a tuple of tiles of the same rows.
+    An array may be a `.npy` path, a memory map or any view of one, or plain memory; or a packed array,
+    as its path or a `codec.Frame`. With several, each step is a tuple of tiles of the same rows.
 
     budget: bounds the memory of the tiles in flight, the current one and the previous one.
     tile: rows in a tile; by default about 4 MiB of them.
@@ -50,13 +51,16 @@ def stream(
     if not sources:
         raise ValueError("stream needs an array or the path of a .npy file")
     writes = _which_write_back(sources, write_back)
-    opened = [_open(source, write) for source, write in zip(sources, writes, strict=True)]
+    frames = [_frame_of(source, write) for source, write in zip(sources, writes, strict=True)]
+    opened = [
+        _open(source if frame is None else frame._outline(), write)
+        for source, frame, write in zip(sources, frames, writes, strict=True)
+    ]
     _refuse_shared_writes(opened, writes)
     rows = _order_array(order, len(opened[0]))
     halo = at_least(0, halo, "halo")
     core = _core.ArrayStream(
-        # References are sliced here, in Python, so the core sees only their count of rows.
-        [(np.empty((len(a), 0)) if a.dtype.hasobject else a, w) for a, w in zip(opened, writes, strict=True)],
+        [(_for_core(a, frame), w) for a, frame, w in zip(opened, frames, writes, strict=True)],
         budget=0 if budget is None else to_bytes(budget, "budget"),
         tile=0 if tile is None else at_least(1, tile, "tile"),
         halo=halo,
@@ -189,6 +193,25 @@ def _which_write_back(sources: Sequence[object], write_back: object) -> list[boo
     if not all(any(match) for match in matches):
         raise ValueError("write_back takes True, streamed arrays, their positions, or a bool for each array")
     return [any(match[index] for match in matches) for index in range(len(sources))]
+
+
+def _frame_of(source: object, write: bool) -> Frame | None:
+    if isinstance(source, str | os.PathLike) and is_frame_file(source):
+        source = Frame(source)
+    if not isinstance(source, Frame):
+        return None
+    if write:
+        raise ValueError(
+            "write_back names a packed array, which is read-only; unpack it, or name only the others"
+        )
+    return source
+
+
+def _for_core(array: Array, frame: Frame | None) -> object:
+    if frame is not None:
+        return frame._native
+    # References are sliced here, in Python, so the core sees only their count of rows.
+    return np.empty((len(array), 0)) if array.dtype.hasobject else array
 
 
 def _open(source: object, write: bool) -> Array:

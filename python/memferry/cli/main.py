@@ -23,6 +23,10 @@ Scale = Annotated[
     float, typer.Option(min=0.001, max=1000, help="The TPC-H scale factor; other data follows it.")
 ]
 Rounds = Annotated[int, typer.Option(min=1, help="How many times each contender is timed.")]
+Source = Annotated[str, typer.Argument(metavar="[IN]", help="A file, or - for standard input.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="By default, one for each core.")]
+Force = Annotated[bool, typer.Option("--force", "-f", help="Replace OUT, and allow a frame on a terminal.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress and no summary.")]
 DATA = Path("memferry-data")
 
 
@@ -120,6 +124,51 @@ def query(
         query.explain(sql, tables, budget, as_json=output_format is OutputFormat.JSON)
     else:
         query.run(sql, tables, output_format, output, budget, trace)
+
+
+@app.command()
+def pack(
+    source: Source = "-",
+    target: Annotated[str | None, typer.Argument(metavar="[OUT]", help="By default IN.mfz.")] = None,
+    codec: Annotated[
+        str, typer.Option(help="842, lz4, zstd, raw or auto; with a level, as in zstd:9.")
+    ] = "auto",
+    shuffle: Annotated[
+        int | None,
+        typer.Option(min=0, max=255, metavar="WIDTH", help="Regroup the bytes of numbers this wide."),
+    ] = None,
+    chunk_size: Annotated[
+        str, typer.Option(metavar="SIZE", callback=_checked_size, help="The least that a read decodes.")
+    ] = "64KiB",
+    threads: Threads = None,
+    force: Force = False,
+    quiet: Quiet = False,
+) -> None:
+    """Compress a file or a pipe into a seekable frame. The input is kept."""
+    from memferry.cli import pack
+
+    try:
+        pack.check_options(codec, chunk_size)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    pack.pack(source, target, codec, shuffle or 0, chunk_size, pack.Manner(threads, force, quiet))
+
+
+@app.command()
+def unpack(
+    source: Source = "-",
+    target: Annotated[str | None, typer.Argument(metavar="[OUT]", help="By default IN less .mfz.")] = None,
+    test: Annotated[bool, typer.Option("--test", "-t", help="Check all of it, and write nothing.")] = False,
+    threads: Threads = None,
+    force: Force = False,
+    quiet: Quiet = False,
+) -> None:
+    """Give back what was packed, byte for byte. The input is kept."""
+    if test and target is not None:
+        raise typer.BadParameter("it writes nothing, so it takes no OUT", param_hint="--test")
+    from memferry.cli import pack
+
+    pack.unpack(source, os.devnull if test else target, pack.Manner(threads, force, quiet))
 
 
 @app.command()

@@ -1,0 +1,92 @@
+#include "cache/packed_source.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "codec/records.hpp"
+#include "memferry/move/packed.hpp"
+
+namespace memferry {
+
+// Weak until the packed engine defines it.
+[[gnu::weak]] Region unpacked(const Frame& frame);
+
+namespace {
+
+// What the Mover and the packed engine keep for each run in flight.
+constexpr std::uint64_t kMemoryPerPackedRun = 512;
+
+}  // namespace
+
+PackedArray::PackedArray(Frame stored)
+    : frame(std::move(stored)), array(frame.array().value_or(ArrayInfo{"|u1", 1, {frame.size()}})) {}
+
+PackedArray::PackedArray(Frame stored, std::uint64_t item_size) : PackedArray(std::move(stored)) {
+  const std::uint64_t size =
+      std::accumulate(array.shape.begin(), array.shape.end(), array.item_size, std::multiplies{});
+  if (item_size == 0 || (frame.array() ? array.item_size != item_size : size % item_size != 0)) {
+    throw Error::invalid(frame.name() + " holds " + std::to_string(size) + " bytes of " + array.dtype +
+                         ", which are not items of " + std::to_string(item_size) +
+                         " bytes; stream it as the type that it has");
+  }
+  array = {array.dtype, item_size, {size / item_size}, false, array.offset};
+}
+
+PackedSource::PackedSource(PackedArray packed, Mover& mover)
+    : packed_(std::move(packed)), mover_(&mover), plain_(unpacked(packed_.frame)) {
+  const ArrayInfo& array = packed_.array;
+  const char* fault = array.shape.empty() ? "has no axis" : framing::fault_of(array, plain_.size);
+  if (fault != nullptr) throw Error::invalid("the array in " + name() + " " + fault + ", so it has no rows");
+  const std::uint64_t row_items =
+      std::accumulate(array.shape.begin() + 1, array.shape.end(), std::uint64_t{1}, std::multiplies{});
+  columns_ = array.fortran_order ? row_items : 1;
+  cell_size_ = array.fortran_order ? array.item_size : row_items * array.item_size;
+  // A tile has at least one row, however large the frame says that is.
+  const std::uint64_t row_size = columns_ * cell_size_;
+  if (array.shape[0] != 0 && row_size > 64 * MiB) packed_.frame.vouch({array.offset, row_size});
+}
+
+ArrayView PackedSource::outline() const {
+  const ArrayInfo& array = packed_.array;
+  return {nullptr, array.item_size, array.shape, std::vector<std::int64_t>(array.shape.size())};
+}
+
+std::vector<std::int64_t> PackedSource::strides_of_tile(std::uint64_t row_count) const {
+  std::vector<std::uint64_t> shape = packed_.array.shape;
+  shape[0] = row_count;
+  if (packed_.array.fortran_order) std::ranges::reverse(shape);
+  std::vector<std::int64_t> strides = ArrayView::packed_strides(shape, packed_.array.item_size);
+  if (packed_.array.fortran_order) std::ranges::reverse(strides);
+  return strides;
+}
+
+PackedSource::Runs PackedSource::runs_of(std::uint64_t row_count, bool gathers) const {
+  if (gathers) return {columns_ * row_count, cell_size_};
+  if (row_count == packed_.array.shape[0]) return {1, columns_ * row_count * cell_size_};
+  return {columns_, row_count * cell_size_};
+}
+
+std::uint64_t PackedSource::extra_memory(std::uint64_t row_count, bool gathers) const {
+  return (runs_of(row_count, gathers).count - 1) * kMemoryPerPackedRun;
+}
+
+std::uint64_t PackedSource::work(std::uint64_t row_count, bool gathers) const {
+  const std::uint64_t size = columns_ * row_count * cell_size_;
+  // Each column of a tile wastes a chunk, so in Fortran order aim for long columns.
+  return gathers ? size : std::min(size, 8 * row_count * cell_size_);
+}
+
+Ticket PackedSource::load(const Region& tile, Rows rows, std::span<const std::uint64_t> gathered) const {
+  const Runs runs = runs_of(rows.count(), !gathered.empty());
+  const std::uint64_t per_column = gathered.empty() ? 1 : gathered.size();
+  std::vector<Transfer> transfers(runs.count);
+  for (std::uint64_t run = 0; run < runs.count; ++run) {
+    const std::uint64_t row = gathered.empty() ? rows.start : gathered[run % per_column];
+    const std::uint64_t cell = run / per_column * packed_.array.shape[0] + row;
+    transfers[run] = {tile.slice(run * runs.size, runs.size),
+                      plain_.slice(packed_.array.offset + cell * cell_size_, runs.size)};
+  }
+  return mover_->copy(std::move(transfers));
+}
+
+}  // namespace memferry

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <span>
+
+#include "memferry/cache/array_stream.hpp"
+
+namespace memferry {
+
+/// Decodes rows of an array that lies in a frame. A tile has no gaps, and the array's order of axes.
+class PackedSource {
+ public:
+  /// Throws if the array does not lie within the frame.
+  PackedSource(PackedArray packed, Mover& mover);
+
+  /// The array's item size and shape. It has no address, so its data is null and its strides are zero.
+  [[nodiscard]] ArrayView outline() const;
+
+  [[nodiscard]] std::vector<std::int64_t> strides_of_tile(std::uint64_t row_count) const;
+
+  /// What a load needs beside its tile.
+  [[nodiscard]] std::uint64_t extra_memory(std::uint64_t row_count, bool gathers) const;
+
+  /// As TileSource::Cost::work.
+  [[nodiscard]] std::uint64_t work(std::uint64_t row_count, bool gathers) const;
+
+  /// Starts to decode `rows` into `tile`, or if `gathered` is not empty, those rows.
+  [[nodiscard]] Ticket load(const Region& tile, Rows rows, std::span<const std::uint64_t> gathered) const;
+
+  [[nodiscard]] const std::string& name() const noexcept { return packed_.frame.name(); }
+
+ private:
+  // A tile is `count` runs of `size` bytes, each from another part of the array.
+  struct Runs {
+    std::uint64_t count, size;
+  };
+  [[nodiscard]] Runs runs_of(std::uint64_t row_count, bool gathers) const;
+
+  PackedArray packed_;
+  Mover* mover_;
+  Region plain_;
+  std::uint64_t columns_ = 1;    // 1 in C order.
+  std::uint64_t cell_size_ = 0;  // The bytes of one row in one column.
+};
+
+}  // namespace memferry
