@@ -42,8 +42,9 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX /src/memory/malloc/)
 add_library(memferry SHARED ${sources})
 unite_by_folder(memferry ${sources})
-# Highway includes this file again for each instruction set.
-set_source_files_properties(src/move/cpu/non_temporal.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Highway includes these files again for each instruction set.
+set_source_files_properties(src/move/cpu/non_temporal.cpp src/codec/842/tuned.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_library(memferry::memferry ALIAS memferry)
 target_compile_features(memferry PUBLIC cxx_std_20)
 target_compile_options(memferry PRIVATE -fno-semantic-interposition -ftls-model=initial-exec)

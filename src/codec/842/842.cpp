@@ -2,10 +2,17 @@
 
 #include <string>
 
-#include "codec/842/reference.hpp"
+#include "base/process.hpp"
+#include "codec/842/nx.hpp"
+#include "codec/842/nx_header.hpp"
 #include "memferry/base/error.hpp"
 
 namespace memferry {
+namespace {
+
+PerProcess<x842::NxOrCpu> nx_or_cpu;
+
+}  // namespace
 
 std::string_view describe(Fault842 fault) noexcept {
   switch (fault) {
@@ -27,12 +34,14 @@ std::string_view describe(Fault842 fault) noexcept {
   return "the 842 stream has an unknown fault";
 }
 
-void encode842(std::span<Chunk842> chunks) {
-  for (Chunk842& chunk : chunks) x842::reference::encode(chunk);
-}
+void encode842(std::span<Chunk842> chunks) { nx_or_cpu.get().encode(chunks); }
 
 void decode842(std::span<Chunk842> chunks) {
-  for (Chunk842& chunk : chunks) x842::reference::decode(chunk);
+  nx_or_cpu.get().decode(chunks);
+  // A header reads as a template that does not exist.
+  for (Chunk842& chunk : chunks) {
+    if (x842::has_nx_header(chunk.in)) x842::decode_groups(chunk);
+  }
 }
 
 std::size_t encode842(std::span<std::byte> stream, std::span<const std::byte> plain) {
