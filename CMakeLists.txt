@@ -71,6 +71,7 @@ target_link_options(memferry_malloc INTERFACE LINKER:--no-as-needed)
 set_target_properties(memferry_malloc PROPERTIES
   EXPORT_NAME malloc SOVERSION ${PROJECT_VERSION_MAJOR} INSTALL_RPATH $ORIGIN)
 
+include(cmake/kernels.cmake)
 include(cmake/install.cmake)
 if(MEMFERRY_PYTHON)
   add_subdirectory(bindings)

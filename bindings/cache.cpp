@@ -6,6 +6,7 @@
 
 #include "bindings.hpp"
 #include "memferry/memory/file.hpp"
+#include "memferry/move/packed.hpp"
 
 namespace memferry::bindings {
 namespace {
@@ -77,6 +78,13 @@ void bind_entry(nb::module_& module) {
       .def("done", &Entry::done)
       .def("now",
            [](const Entry& entry) {
+             // Each array has its own plain bytes, so that keeping an entry keeps only packed ones.
+             if (const auto copy = is_packed(entry.place()) ? entry.copy() : std::nullopt) {
+               const Buffer plain("local", copy->size);
+               const Ticket ticket = memferry::copy(plain.region(), *copy);
+               wait_interruptibly([&](Deadline deadline) { return ticket.wait_until(deadline); });
+               return Memory{plain.span(), false, plain.region().owner};
+             }
              return Memory{entry.now(), false, std::make_shared<Entry>(entry)};
            })
       .def_prop_ro("place", &Entry::place, nb::rv_policy::reference)

@@ -39,3 +39,6 @@ if(NOT MEMFERRY_SANITIZE AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   # The first run also downloads a kernel.
   set_tests_properties(guest PROPERTIES TIMEOUT 600 PROCESSORS 2 ENVIRONMENT GUEST_SECONDS=300)
 endif()
+
+# The kernels' macros would reach the other files of a unity build.
+set_source_files_properties(move/simulated_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O2)

@@ -23,6 +23,7 @@
 #include "memferry/move/dsa.hpp"
 #include "memferry/move/migrate.hpp"
 #include "memferry/move/mover.hpp"
+#include "memferry/move/packed.hpp"
 #include "memferry/move/parallel.hpp"
 #include "memferry/tasks/hash_table.hpp"
 #include "memferry/tasks/mutex.hpp"

@@ -4,6 +4,7 @@
 
 #include "cache/shard.hpp"
 #include "memory/pages.hpp"
+#include "move/packed/store.hpp"
 
 namespace memferry::detail {
 namespace {
@@ -51,12 +52,16 @@ bool Block::leave_start(Phase next) noexcept {
   return phase_.compare_exchange_strong(expected, next);
 }
 
+bool Block::packs() const noexcept { return contents().shard->packs(); }
+
 void Block::start() {
   Life& life = *life_;
   Shard& shard = *life.contents.shard;
   Buffer buffer;
   try {
-    buffer = allocate(shard.options(), shard.place(), life.contents.memory);
+    const auto allowance = [this, &shard](std::uint64_t bytes) { shard.grow(*this, bytes); };
+    buffer = packs() ? packed::Store::buffer(life.contents.memory, allowance)
+                     : allocate(shard.options(), shard.place(), life.contents.memory);
   } catch (const Error& error) {
     if (leave_start(Phase::dropped)) end(error);
     if (error.kind() == ErrorKind::out_of_memory || !shard.options().allocator) return;
@@ -107,6 +112,11 @@ void Block::end(std::optional<Error> error) noexcept {
     error = Error(ErrorKind::io, file->name() + " changed while it was being copied");
   }
   life.read = {};
+  if (packs()) {
+    // An entry may hold this block for long, and part of a copy is of no use to it.
+    if (error) life.buffer = {};
+    life.contents.shard->shrink(*this, error ? 0 : packed::Store::of(life.buffer.region()).memory());
+  }
   life.contents.shard->end_copy(*this, std::move(error));
 }
 

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <list>
+#include <mutex>
 #include <optional>
 
 #include "base/process.hpp"
@@ -33,7 +34,7 @@ class alignas(64) Block : public BlockHead {
     std::optional<File::Version> version;
 
     std::uint64_t memory = 0;   ///< What to allocate.
-    std::uint64_t charge = 0;   ///< What that counts against the capacity.
+    std::uint64_t charge = 0;   ///< What that counts against the capacity. See recharge().
     std::uint64_t lead = 0;     ///< Where the bytes asked for begin in that memory.
     std::uint64_t read_at = 0;  ///< Where those of `read` begin.
     Hints hints;
@@ -57,6 +58,9 @@ class alignas(64) Block : public BlockHead {
   [[nodiscard]] std::uint64_t hits() const noexcept { return references_.hits(); }
   [[nodiscard]] bool in_use() const noexcept { return references_.in_use() || !ended(); }
   [[nodiscard]] bool hide_if_unused() noexcept { return ended() && references_.hide_if_unused(); }
+
+  /// What packed bytes take is known only as they are written.
+  void recharge(std::uint64_t charge) noexcept { life_->contents.charge = charge; }
 
   /// Tells the entries that the copy has ended, and returns whether they get it. Clears an `error` that
   /// only says that the block was dropped.
@@ -105,7 +109,7 @@ class alignas(64) Block : public BlockHead {
   struct Life {
     Life(Contents fixed, Region source) : contents(std::move(fixed)), read(std::move(source)) {}
 
-    const Contents contents;
+    Contents contents;
     const Deadline opened = Clock::now();
     Region read;  // Until the copy ends. This and the next four belong to whoever left Phase::starting.
     Buffer buffer;
@@ -117,6 +121,7 @@ class alignas(64) Block : public BlockHead {
 
   [[nodiscard]] bool inherited() const noexcept { return forks != fork_count(); }
   [[nodiscard]] bool leave_start(Phase next) noexcept;
+  [[nodiscard]] bool packs() const noexcept;
   [[nodiscard]] Ticket begin_copy();
   void cancel_tickets() noexcept;
   void stop_copy(Phase before) noexcept;
@@ -135,7 +140,17 @@ class alignas(64) Block : public BlockHead {
 inline Block* Pin::operator->() const noexcept { return static_cast<Block*>(block_); }
 inline Block& Pin::operator*() const noexcept { return *operator->(); }
 
-/// The source of an Entry that did not come to its block by address, or has no block.
+/// The plain bytes of a packed copy, which the first to ask for them decodes.
+class Unpacked {
+ public:
+  [[nodiscard]] const std::byte* bytes_of(const Region& copy, Mover& mover);
+
+ private:
+  std::mutex mutex_;
+  Buffer plain_;  // Guarded by mutex_.
+};
+
+/// The source of an Entry that did not come to its block by address, has no block, or has a packed one.
 struct Origin {
   std::shared_ptr<const void> owner;
   const std::byte* visible;
@@ -143,6 +158,7 @@ struct Origin {
   std::uint64_t end_in_file;
   const Place* place;
   std::optional<Error> why_no_block;
+  std::shared_ptr<Unpacked> unpacked;  ///< For a packed block.
 };
 
 }  // namespace memferry::detail

@@ -5,6 +5,7 @@
 
 #include "cache/shard.hpp"
 #include "memferry/topology/machine.hpp"
+#include "move/packed/store.hpp"
 
 namespace memferry {
 namespace detail {
@@ -67,9 +68,10 @@ class CacheCore {
 
   [[nodiscard]] const Place& place() const noexcept { return *places_[current_cpu() % places_.size()]; }
 
-  // For each CPU in turn, up to a power of two. With a placement policy, none.
+  // For each CPU in turn, up to a power of two. With a placement policy or packed blocks, none.
   [[nodiscard]] std::vector<const Guesses*> guesses_by_cpu() {
-    std::vector<const Guesses*> guesses(options_.placement ? 0 : std::bit_ceil(places_.size()));
+    std::vector<const Guesses*> guesses(
+        options_.placement || is_packed(place()) ? 0 : std::bit_ceil(places_.size()));
     for (std::size_t cpu = 0; cpu < guesses.size(); ++cpu)
       guesses[cpu] = &link_at(*places_[cpu % places_.size()]).shard->guesses();
     return guesses;
@@ -77,6 +79,18 @@ class CacheCore {
 
   // Without `may_copy`, nothing if no block holds it.
   [[nodiscard]] std::optional<Entry> look_up(const Region& asked, bool may_copy) {
+    std::optional<Entry> entry = find_or_add(asked, may_copy);
+    if (entry && entry->block_ && is_packed(entry->block_->contents().shard->place())) {
+      Origin origin = entry->origin_ ? *entry->origin_
+                                     : Origin{.visible = asked.address(),
+                                              .place = entry->block_->contents().source_place};
+      origin.unpacked = std::make_shared<Unpacked>();
+      entry->origin_ = std::make_shared<const Origin>(std::move(origin));
+    }
+    return entry;
+  }
+
+  [[nodiscard]] std::optional<Entry> find_or_add(const Region& asked, bool may_copy) {
     if (asked.place == nullptr) throw Error::invalid("a region has no place");
     if (asked.size == 0) return Entry();
     Shard* shard = shard_for(asked);
@@ -114,7 +128,7 @@ class CacheCore {
     }
     std::string text = shard->explain(source.place());
     if (text.starts_with("read")) return text;
-    if (const std::uint64_t charge = charge_of(source.lay_out()); charge > capacity_) {
+    if (const std::uint64_t charge = charge_of(*shard, source, source.lay_out()); charge > capacity_) {
       return std::string("read in place: ") + too_large(charge).what();
     }
     if (options_.copier) return text + "; by the cache's copier";
@@ -192,7 +206,7 @@ class CacheCore {
                              .source_place = &from,
                              .owner = source.in_file ? nullptr : source.region.owner,
                              .memory = layout.read_at + layout.read.size,
-                             .charge = charge_of(layout),
+                             .charge = charge_of(shard, source, layout),
                              .lead = layout.lead,
                              .read_at = layout.read_at,
                              .hints = {.threads = *decision.threads, .background = true}};
@@ -238,8 +252,15 @@ class CacheCore {
     return admission;
   }
 
-  [[nodiscard]] std::uint64_t charge_of(const Source::Layout& layout) const noexcept {
+  [[nodiscard]] std::uint64_t charge_of(const Shard& shard, const Source& source,
+                                        const Source::Layout& layout) const {
     const std::uint64_t memory = layout.read_at + layout.read.size;
+    if (shard.packs()) {
+      // Only a start, which is corrected as the bytes are written. A sample of cold bytes would wait for a
+      // disk.
+      return source.place().addressable ? packed::Store::estimate({source.visible, source.region.size})
+                                        : packed::Store::overhead(memory);
+    }
     return options_.allocator ? memory : Buffer::footprint(memory);
   }
 

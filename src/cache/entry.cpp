@@ -1,8 +1,19 @@
 #include "memferry/cache/entry.hpp"
 
-#include "cache/block.hpp"
+#include "cache/shard.hpp"
 
 namespace memferry {
+
+const std::byte* detail::Unpacked::bytes_of(const Region& copy, Mover& mover) {
+  std::unique_lock lock(mutex_);
+  if (plain_.size() != 0) return plain_.data();
+  lock.unlock();
+  const Buffer plain("local", copy.size);
+  mover.copy(plain.region(), copy).wait();
+  lock.lock();
+  if (plain_.size() == 0) plain_ = plain;
+  return plain_.data();
+}
 
 bool Entry::wait_until(Deadline deadline) const {
   if (!block_ || block_->ready()) return true;
@@ -17,6 +28,10 @@ const std::byte* Entry::visible_bytes_slowly(bool waiting) const {
   if (waiting) wait_until(kNever);
   if (block_ && block_->ready()) {
     if (block_->bytes() != nullptr) return block_->bytes() + offset_;
+    if (origin_ != nullptr && origin_->unpacked) {
+      const Region copy = block_->memory().borrow(block_->contents().lead + offset_, size_);
+      return origin_->unpacked->bytes_of(copy, block_->contents().shard->mover());
+    }
     throw Error::invalid("the CPU cannot see the copy at " + place().name + "; use wait_for_copy()");
   }
   if (block_) block_->note_wanted();

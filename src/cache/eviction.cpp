@@ -74,6 +74,11 @@ void Eviction::remove(Block& block) noexcept {
   standing.listed = false;
 }
 
+void Eviction::recharge(Block& block, std::uint64_t charge) noexcept {
+  if (block.standing().listed && block.standing().kept) kept_bytes_ += charge - block.contents().charge;
+  block.recharge(charge);
+}
+
 bool Eviction::spare_oldest_kept() noexcept {
   if (kept_.empty()) return false;
   Block& oldest = *kept_.front();

@@ -22,6 +22,7 @@ class Eviction {
   /// Lists a new block. `room` is the memory that all blocks may take.
   void add(Block& block, std::uint64_t room);
   void remove(Block& block) noexcept;
+  void recharge(Block& block, std::uint64_t charge) noexcept;
 
   /// Hides the next block that should go and is not in use, and gives it, still listed. Null if none.
   [[nodiscard]] Block* choose_victim();

@@ -112,17 +112,38 @@ bool Shard::evict_one(std::vector<Pin>& victims) {
   return true;
 }
 
+bool Shard::take_evicting(std::uint64_t bytes, std::vector<Pin>& victims) {
+  // Evicting would be in vain if the blocks in use leave too little.
+  if (!eviction_.could_free(held() + bytes - std::min(held() + bytes, room()))) return false;
+  while (!take(bytes)) {
+    if (!evict_one(victims)) return false;
+  }
+  return true;
+}
+
+void Shard::grow(Block& block, std::uint64_t charge) {
+  std::vector<Pin> victims;
+  const std::lock_guard lock(mutex_);
+  if (charge <= block.contents().charge) return;
+  if (!take_evicting(charge - block.contents().charge, victims)) {
+    throw Error(ErrorKind::out_of_memory, "it takes over " + format_size(block.contents().charge) +
+                                              " packed, and the cache has no more room");
+  }
+  eviction_.recharge(block, charge);
+}
+
+void Shard::shrink(Block& block, std::uint64_t charge) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (charge >= block.contents().charge) return;
+  give_back(block.contents().charge - charge);
+  eviction_.recharge(block, charge);
+}
+
 Shard::Admission Shard::add(const Block::Contents& contents, const Region& read, Pin& added) {
   std::vector<Pin> victims;
   const std::lock_guard lock(mutex_);
   if (index_.containing(contents.key) != nullptr) return Admission::already_there;
-  // Evicting would be in vain if the blocks in use leave too little.
-  if (!eviction_.could_free(held() + contents.charge - std::min(held() + contents.charge, room()))) {
-    return Admission::no_room;
-  }
-  while (!take(contents.charge)) {
-    if (!evict_one(victims)) return Admission::no_room;
-  }
+  if (!take_evicting(contents.charge, victims)) return Admission::no_room;
   if (unused_.empty()) {
     unused_.reserve(std::bit_ceil(blocks_.size() + 1));
     const std::size_t column = blocks_.size() % Count::kStride;

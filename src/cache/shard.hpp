@@ -9,6 +9,7 @@
 #include "cache/pacer.hpp"
 #include "cache/passed_over.hpp"
 #include "cache/range_index.hpp"
+#include "memferry/move/packed.hpp"
 
 namespace memferry::detail {
 
@@ -37,6 +38,10 @@ class Shard : public std::enable_shared_from_this<Shard> {
   [[nodiscard]] Mover& mover() const {
     return options().mover != nullptr ? *options().mover : Mover::shared();
   }
+
+  /// Whether its blocks are charged what they turn out to take when compressed.
+  [[nodiscard]] bool packs() const noexcept { return is_packed(place_) && !options().allocator; }
+
   [[nodiscard]] std::uint64_t held() const noexcept { return held_.load(std::memory_order_relaxed); }
 
   [[nodiscard]] const Guesses& guesses() const noexcept { return lookaside_; }
@@ -76,7 +81,9 @@ class Shard : public std::enable_shared_from_this<Shard> {
   void count_no_room() noexcept { no_room_.fetch_add(1, std::memory_order_relaxed); }
   void count_late() noexcept { late_.fetch_add(1, std::memory_order_relaxed); }
 
-  // For Block.
+  // For Block. grow() evicts until the block may take `charge`, or throws ErrorKind::out_of_memory.
+  void grow(Block& block, std::uint64_t charge);
+  void shrink(Block& block, std::uint64_t charge) noexcept;
   void end_copy(Block& block, std::optional<Error> error) noexcept;
   void reuse(Block& block, std::uint64_t charge) noexcept;
 
@@ -93,6 +100,7 @@ class Shard : public std::enable_shared_from_this<Shard> {
   [[nodiscard]] Pace& pace_from(const Place& from);
   [[nodiscard]] std::uint64_t room() const noexcept;
   [[nodiscard]] bool take(std::uint64_t bytes) noexcept;
+  [[nodiscard]] bool take_evicting(std::uint64_t bytes, std::vector<Pin>& victims);
   void give_back(std::uint64_t bytes) noexcept;
   bool evict_one(std::vector<Pin>& victims);
   [[nodiscard]] Pin unlist(Block& block) noexcept;

@@ -97,13 +97,14 @@ Buffer::Buffer(std::string_view place, std::uint64_t size, BufferOptions options
 Buffer::Buffer(const Place& place, std::uint64_t size, BufferOptions options) {
   region_.place = &place;
   if (size == 0) return;
+  const bool pmem_node = place.node && place.kind == "pmem";
+  PlaceKind* handler = pmem_node ? nullptr : handler_of(place.kind);
   const std::uint64_t capacity = &place == &host_place() ? Machine::current().memory() : place.capacity;
-  if (size > capacity) {
+  if (size > (handler != nullptr ? handler->largest_buffer(place) : capacity)) {
     throw Error(ErrorKind::out_of_memory, "cannot take " + format_size(size) + " of " + place.name +
                                               ", which holds " + format_size(capacity));
   }
-  const bool pmem_node = place.node && place.kind == "pmem";
-  if (PlaceKind* handler = pmem_node ? nullptr : handler_of(place.kind)) {
+  if (handler != nullptr) {
     *this = handler->allocate(place, size, options);
   } else {
     auto owner = std::make_shared<PooledPages>(place, footprint(size));

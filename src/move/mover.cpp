@@ -6,6 +6,7 @@
 #include "memferry/memory/mapping.hpp"
 #include "memferry/move/device.hpp"
 #include "memferry/move/dsa.hpp"
+#include "memferry/move/packed.hpp"
 #include "memory/pages.hpp"
 #include "memory/pmem/media.hpp"
 #include "move/cpu/kernels.hpp"
@@ -21,7 +22,7 @@ constexpr std::uint64_t kRecogniseFrom = 8 * MiB;
 std::vector<std::shared_ptr<Engine>> every_engine() {
   const auto dsa = make_dsa_engine(), cpu = make_cpu_engine(), file = make_file_engine();
   const DeviceEngineOptions staging{{cpu, file}};
-  return {dsa, cpu, file, make_cuda_engine(staging), make_opencl_engine(staging)};
+  return {dsa, cpu, file, make_cuda_engine(staging), make_opencl_engine(staging), make_packed_engine()};
 }
 
 struct SharedMover {

@@ -38,8 +38,6 @@ std::string formatted(const char* format, double number) {
   return text.data();
 }
 
-std::string gigabytes(double bandwidth) { return formatted("%.1f GB/s", bandwidth / 1e9); }
-
 // How loads from the calling thread fare at `place`.
 std::optional<Speed> measured_reads(const Profile& profile, const Place& place) {
   const std::string name = "read." + Machine::current().find("local").name + "." + name_in_profile(place);
@@ -83,6 +81,8 @@ Advice judge_places(const Profile& profile, const Link& link) {
 }
 
 }  // namespace
+
+std::string gigabytes(double bandwidth) { return formatted("%.1f GB/s", bandwidth / 1e9); }
 
 Planner::Planner(std::span<const std::shared_ptr<Engine>> engines, Profile profile)
     : engines_(engines), profile_(std::move(profile)) {}
@@ -181,21 +181,16 @@ Advice Planner::advise(const Link& link) const {
 
 void Planner::began(const Link& link, Deadline now) {
   const std::lock_guard lock(mutex_);
-  Knowledge& known = about(link);
-  if (known.batches++ == 0) known.counted_until = now;
+  about(link).meter.began(now);
 }
 
 void Planner::ended(const Link& link, std::uint64_t bytes, Deadline now) {
   const std::lock_guard lock(mutex_);
   Knowledge& known = about(link);
-  --known.batches;
-  now = std::max(now, known.counted_until);
-  known.busy += now - std::exchange(known.counted_until, now);
-  known.bytes += bytes;
-  if (known.bytes < kSampleBytes || known.busy == Clock::duration{}) return;
-  const double sample = static_cast<double>(std::exchange(known.bytes, 0)) /
-                        std::chrono::duration<double>(std::exchange(known.busy, {})).count();
-  known.seen_bandwidth = known.seen_lately() ? (3 * known.seen_bandwidth + sample) / 4 : sample;
+  const auto sample = known.meter.ended(bytes, now, kSampleBytes);
+  if (!sample) return;
+  known.seen_bandwidth =
+      known.seen_lately() ? (3 * known.seen_bandwidth + sample->bandwidth) / 4 : sample->bandwidth;
   known.seen_at = now;
 }
 

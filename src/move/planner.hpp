@@ -7,6 +7,7 @@
 
 #include "memferry/base/park.hpp"
 #include "memferry/move/planner.hpp"
+#include "move/meter.hpp"
 
 namespace memferry::detail {
 
@@ -20,6 +21,9 @@ struct Link {
   const Place* src;
   auto operator<=>(const Link&) const = default;  // NOLINT(modernize-use-nullptr): clang-tidy 14 misreads it.
 };
+
+/// As in "1.5 GB/s".
+[[nodiscard]] std::string gigabytes(double bandwidth);
 
 /// memferry/move/planner.hpp says what it knows. Any thread may call any member.
 class Planner {
@@ -51,12 +55,7 @@ class Planner {
 
     double seen_bandwidth = 0;
     Deadline seen_at{};
-
-    // The sample being taken: time in which some batch was under way, and the bytes that ended in it.
-    std::size_t batches = 0;
-    Deadline counted_until{};
-    Clock::duration busy{};
-    std::uint64_t bytes = 0;
+    Meter meter;
 
     [[nodiscard]] bool seen_lately() const;
     [[nodiscard]] std::optional<Speed> speed() const;

@@ -21,12 +21,6 @@ std::pair<const Place*, const Place*> places_of(const Transfer& transfer) {
   return {transfer.dst.place, transfer.src.place};
 }
 
-std::uint64_t bytes_of(const std::vector<Transfer>& transfers) {
-  std::uint64_t bytes = 0;
-  for (const Transfer& transfer : transfers) bytes += transfer.dst.size;
-  return bytes;
-}
-
 // Transfers that continue each other at both ends become one.
 void join_neighbours(std::vector<Transfer>& transfers) {
   const auto continues = [](const Region& first, const Region& next) {
@@ -76,6 +70,12 @@ Completion traced(const Engine& engine, const Batch& batch, Completion done) {
 }
 
 }  // namespace
+
+std::uint64_t bytes_of(const std::vector<Transfer>& transfers) {
+  std::uint64_t bytes = 0;
+  for (const Transfer& transfer : transfers) bytes += transfer.dst.size;
+  return bytes;
+}
 
 Error cancelled_error() { return {ErrorKind::cancelled, "the copy was cancelled"}; }
 

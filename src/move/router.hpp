@@ -53,6 +53,8 @@ class Router {
   std::size_t jobs_ = 0;  // Guarded by mutex_.
 };
 
+[[nodiscard]] std::uint64_t bytes_of(const std::vector<Transfer>& transfers);
+
 [[nodiscard]] Error cancelled_error();
 
 }  // namespace memferry::detail

@@ -19,6 +19,9 @@ struct Origin;
 /// source. It keeps both alive, even past the Cache, and so does every copy of it; a span that it gave
 /// stays valid as long. Any thread may call the const members.
 ///
+/// A copy at "packed" is decoded by the first wait() or now() that finds it ready, into memory that the entry
+/// and its copies hold and that is no part of the cache's capacity.
+///
 /// Once its range is invalidated it gives the source, so it never gives bytes from before a change.
 class Entry {
  public:

@@ -75,6 +75,9 @@ class PlaceKind {
   /// The place named "<kind>:`argument`", or the nearest one if that is empty. It must never be destroyed.
   [[nodiscard]] virtual const Place& find(std::string_view argument) = 0;
 
+  /// A larger Buffer is refused before allocate() is asked.
+  [[nodiscard]] virtual std::uint64_t largest_buffer(const Place& place) const { return place.capacity; }
+
   [[nodiscard]] virtual Buffer allocate(const Place& place, std::uint64_t size, BufferOptions options) = 0;
 };
 

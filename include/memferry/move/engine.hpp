@@ -52,6 +52,9 @@ struct Hints {
 
   /// The caller has other work, so it does only a tiny copy itself.
   bool background = false;
+
+  /// Whether bytes cross a device's link compressed. Unset: only while that is measured to be faster.
+  std::optional<bool> compress;
 };
 
 struct Speed {

@@ -17,6 +17,8 @@ class Frame;
 /// "packed": compressed DRAM. A Buffer there starts out as zeros.
 [[nodiscard]] const Place& packed_place();
 
+[[nodiscard]] inline bool is_packed(const Place& place) noexcept { return place.kind == "packed"; }
+
 /// The plain bytes of `frame`, read-only, at "packed" or, for a frame in a file, at "packed:file".
 /// A copy from them reads only the chunks that it needs, and decodes those on several threads, in a few
 /// MiB for each. A damaged chunk fails that copy. The region keeps the frame.
@@ -26,7 +28,7 @@ class Frame;
 [[nodiscard]] std::uint64_t stored_size(const Region& region);
 
 /// "packed": threads that encode and decode between packed and addressable places.
-/// With 0 `threads`, it has as many as the machine allows.
-[[nodiscard]] std::shared_ptr<Engine> make_packed_engine(unsigned threads = 0);
+/// It reads a frame's file through Mover::shared().
+[[nodiscard]] std::shared_ptr<Engine> make_packed_engine();
 
 }  // namespace memferry

@@ -1,0 +1,10 @@
+# The 842 kernels are compiled on the user's machine, so the library carries their text.
+set(kernel_texts "")
+foreach(part dialect tasks format decode encode)
+  set(path ${PROJECT_SOURCE_DIR}/src/move/packed/kernels/${part}.h)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  file(READ ${path} text)
+  string(APPEND kernel_texts "constexpr const char* ${part} = R\"kernel(${text})kernel\";\n")
+endforeach()
+file(CONFIGURE OUTPUT generated/kernel_texts.inc CONTENT "@kernel_texts@" @ONLY)
+target_include_directories(memferry PRIVATE ${PROJECT_BINARY_DIR}/generated)
