@@ -13,6 +13,10 @@ endforeach()
 target_include_directories(bench_migrate PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(bench_migrate PRIVATE PkgConfig::dependencies)
 
+# It times the reference 842 codec, which has none either.
+target_include_directories(bench_codec PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(bench_codec PRIVATE PkgConfig::dependencies)
+
 # Gives those benches a peer and defines MEMFERRY_BENCH_<name>. Without its library they have one peer fewer.
 function(add_peer name library)
   if(TARGET ${library})

@@ -60,6 +60,11 @@ HWY_INLINE std::size_t safe_operations(const Cursor& cursor) {
   return left < kReach ? 0 : (left - kReach) / bits_of(0) + 1;
 }
 
+// At least 57 bits, from `skip` bytes after `bit`.
+HWY_INLINE uint64_t bits_at(uint64_t bit, std::size_t skip = 0) {
+  return load_bits(reinterpret_cast<const std::byte*>(bit / 8) + skip) << bit % 8;
+}
+
 template <std::size_t kCount>
 HWY_NOINLINE void parse(const Cursor* cursors, std::size_t most, Operations* HWY_RESTRICT found,
                         Parsed* parsed) {
@@ -70,9 +75,8 @@ HWY_NOINLINE void parse(const Cursor* cursors, std::size_t most, Operations* HWY
     any = 0;
 #pragma GCC unroll 8
     for (std::size_t i = 0; i < kCount; ++i) {
-      const auto* at = reinterpret_cast<const std::byte*>(bit[i] / 8);
-      const uint64_t head = load_bits(at) << bit[i] % 8;
-      found[i].tails[count[i]] = load_bits(at + kTailByte) << bit[i] % 8;
+      const uint64_t head = bits_at(bit[i]);
+      found[i].tails[count[i]] = bits_at(bit[i], kTailByte);
       found[i].heads[count[i]] = head;
       bit[i] += kStrides.bits[head >> (64 - kPeekBits)];
       count[i] += kStrides.words[head >> (64 - kPeekBits)];
@@ -80,6 +84,26 @@ HWY_NOINLINE void parse(const Cursor* cursors, std::size_t most, Operations* HWY
     }
   }
   for (std::size_t i = 0; i < kCount; ++i) parsed[i] = {bit[i], count[i]};
+}
+
+// A lone stream has nothing to do while it waits for a load. So it spends more instructions, to find the next
+// operation's first bits among those that it already has.
+HWY_NOINLINE void parse_alone(const Cursor* cursor, std::size_t most, Operations* HWY_RESTRICT found,
+                              Parsed* parsed) {
+  uint64_t bit = cursor->bit, peek = bits_at(bit) >> (64 - kPeekBits);
+  std::size_t count = 0;
+  for (; most != 0 && count < kRoundWords; --most) {
+    const uint64_t head = bits_at(bit), tail = bits_at(bit, kTailByte), length = kStrides.bits[peek];
+    found->heads[count] = head;
+    found->tails[count] = tail;
+    bit += length;
+    count += kStrides.words[peek];
+    uint64_t near = head << length % 64, far = tail << (length - 8 * kTailByte) % 64;
+    // With both at hand, the compiler chooses without a branch.
+    asm("" : "+r"(near), "+r"(far));
+    peek = (length < 8 * kTailByte ? near : far) >> (64 - kPeekBits);
+  }
+  *parsed = {bit, count};
 }
 
 // What writes a half of a word. The first five are numbered as the format numbers them.
@@ -135,47 +159,48 @@ HWY_INLINE Pairs sources(Bytes field, Bytes classes, Pairs position) {
   return ((slot - position) & slot_bits) | within | pairs(look_up(kMinusReach, entry));
 }
 
-// Writes whole vectors at `out`, which is `written` bytes into the output. Counts `from` from `out`.
-// Returns false if a copy comes from before the output.
-HWY_NOINLINE bool expand(const Operations& found, std::size_t count, std::byte* HWY_RESTRICT out,
-                         std::size_t written, std::int16_t* HWY_RESTRICT from) {
+HWY_INLINE void resolve(std::byte* out, const std::int16_t* from, std::size_t word) {
+#pragma GCC unroll 16
+  for (std::size_t i = 0; i < 4 * kStride; ++i) {
+    store(out + word * kWord + 2 * i, load<uint16_t>(out + from[4 * word + i]));
+  }
+}
+
+// Writes whole vectors at `out`, which is `written` bytes into the output.
+// Returns false if a copy would have come from before the output.
+HWY_NOINLINE bool expand_and_resolve(const Operations& found, std::size_t count, std::byte* out,
+                                     std::size_t written) {
+  // One pass keeps the vector units busy and the other the rest, so they share a loop, this far apart.
+  constexpr std::size_t kLag = 16;
+  alignas(64) std::int16_t from[4 * kRoundRoom];  // Counted from `out`.
+  const auto first =
+      hn::Set(kSignedPairs, static_cast<std::int16_t>(-std::min<std::size_t>(written, kI8.ring())));
   const Pairs start = hn::Set(kPairs, static_cast<uint16_t>(written));
   Pairs offset = hn::ShiftLeft<3>(hn::ShiftRight<2>(hn::Iota(kPairs, 0)));
-  auto earliest = hn::Zero(kSignedPairs);
+  auto earliest = first;
   for (std::size_t i = 0; i < count; i += kStride) {
     const Words heads = load_words(found.heads + i);
     const Bytes classes = classify(heads);
     const Bytes field = fields(heads, load_words(found.tails + i), classes);
     store_words(out + i * kWord, field);
     const auto source = hn::BitCast(kSignedPairs, offset + sources(field, classes, start + offset));
-    store_words(from + 4 * i, source);
+    store_words(from + 4 * i, hn::Max(source, first));
     earliest = hn::Min(earliest, source);
     offset += hn::Set(kPairs, kStride * kWord);
+    if (i >= kLag) resolve(out, from, i - kLag);
   }
-  const auto first = static_cast<std::int16_t>(-std::min<std::size_t>(written, kI8.ring()));
-  return hn::AllFalse(kSignedPairs, earliest < hn::Set(kSignedPairs, first));
-}
-
-HWY_NOINLINE void resolve(std::byte* out, const std::int16_t* from, std::size_t count) {
-  for (std::size_t pair = 0; pair < 4 * count; pair += 4 * kStride) {
-#pragma GCC unroll 16
-    for (std::size_t i = 0; i < 4 * kStride; ++i) {
-      store(out + 2 * (pair + i), load<uint16_t>(out + from[pair + i]));
-    }
-  }
+  for (std::size_t i = count - std::min(count, kLag); i < count; i += kStride) resolve(out, from, i);
+  return hn::AllTrue(kSignedPairs, earliest == first);
 }
 
 // Turns a round's operations into output. Returns false if the stream is for decode_rest now.
 HWY_INLINE bool write_round(Cursor& cursor, Operations& found, Parsed parsed) {
   Chunk842& chunk = *cursor.chunk;
   const std::size_t whole = (parsed.words + kStride - 1) / kStride * kStride;
-  alignas(64) std::int16_t from[4 * kRoundRoom];
-  std::byte* const out = chunk.out.data() + chunk.size;
   const bool sound = whole != 0 && whole * kWord <= chunk.out.size() - chunk.size &&
-                     expand(found, whole, out, chunk.size, from);
+                     expand_and_resolve(found, whole, chunk.out.data() + chunk.size, chunk.size);
   for (std::size_t i = 0; i <= whole; i += kStride) store_words(found.heads + i, each_word(kRepeatHead));
   if (!sound) return false;
-  resolve(out, from, whole);
   chunk.size += parsed.words * kWord;
   cursor.bit = parsed.bit;
   return true;
@@ -186,8 +211,7 @@ HWY_INLINE void fill_long_repeats(Cursor& cursor) {
   Chunk842& chunk = *cursor.chunk;
   constexpr std::size_t kSize = kMostRepeats * kWord;
   while (chunk.size != 0 && kSize <= chunk.out.size() - chunk.size && safe_operations(cursor) != 0) {
-    const uint64_t head = load_bits(reinterpret_cast<const std::byte*>(cursor.bit / 8)) << cursor.bit % 8;
-    if (kStrides.words[head >> (64 - kPeekBits)] != kMostRepeats) return;
+    if (kStrides.words[bits_at(cursor.bit) >> (64 - kPeekBits)] != kMostRepeats) return;
     std::byte* const out = chunk.out.data() + chunk.size;
     const Words last = each_word(load<uint64_t>(out - kWord));
     for (std::size_t at = 0; at < kSize; at += sizeof last) store_words(out + at, last);
@@ -197,7 +221,7 @@ HWY_INLINE void fill_long_repeats(Cursor& cursor) {
 }
 
 void decode_chunks(std::span<Chunk842> chunks) {
-  static constexpr std::array kParsers{parse<1>, parse<2>, parse<3>, parse<kStreams>};
+  static constexpr std::array kParsers{parse_alone, parse<2>, parse<3>, parse<kStreams>};
   Operations found[kStreams];
   for (std::size_t i = 0; i < std::min(kStreams, chunks.size()); ++i) {
     std::ranges::fill(found[i].heads, kRepeatHead);

@@ -21,6 +21,7 @@ NAMES = (
     "stream",
     "copy",
     "migrate",
+    "codec",
     "cache",
     "qdp",
     "tiers",
