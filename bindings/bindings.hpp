@@ -21,6 +21,8 @@ void bind_persistent(nb::module_& module);
 void bind_arena(nb::module_& module);
 void bind_codec(nb::module_& module);
 void bind_move(nb::module_& module);
+void bind_region(nb::module_& module);
+void bind_dlpack(nb::module_& module);
 void bind_stream(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_graph(nb::module_& module);
@@ -55,6 +57,11 @@ struct Memory {
   Region region = Region::of(view.hull(), view.owner);
   region.writable = view.writable;
   return region;
+}
+
+/// An address or a driver's handle, which Python libraries pass as an int.
+[[nodiscard]] inline void* pointer_at(std::uintptr_t number) noexcept {
+  return reinterpret_cast<void*>(number);  // NOLINT(performance-no-int-to-ptr)
 }
 
 /// Keeps `object` alive. It may be dropped on any thread.

@@ -55,6 +55,13 @@ void bind_memory(nb::module_& module) {
           "open", [](const std::filesystem::path& path) { return File::open(path); }, "path"_a)
       .def_prop_ro("descriptor", &File::descriptor)
       .def_prop_ro("has_direct_io", [](const File& file) { return file.direct().has_value(); })
+      .def("size", &File::size)
+      .def(
+          "region",
+          [](File& file, std::uint64_t offset, std::uint64_t size) {
+            return file.region({offset, size});
+          },
+          "offset"_a, "size"_a)
       .def("require_size", &File::require_size, "end"_a)
       .def("version",
            [](const File& file) -> nb::object {

@@ -13,6 +13,8 @@ NB_MODULE(_core, module) {
   bind_arena(module);
   bind_codec(module);
   bind_move(module);
+  bind_region(module);
+  bind_dlpack(module);
   bind_stream(module);
   bind_cache(module);
   bind_graph(module);
