@@ -23,6 +23,7 @@ void bind_codec(nb::module_& module);
 void bind_move(nb::module_& module);
 void bind_region(nb::module_& module);
 void bind_dlpack(nb::module_& module);
+void bind_device(nb::module_& module);
 void bind_stream(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_graph(nb::module_& module);

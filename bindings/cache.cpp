@@ -6,6 +6,7 @@
 
 #include "bindings.hpp"
 #include "memferry/memory/file.hpp"
+#include "memferry/move/device.hpp"
 #include "memferry/move/packed.hpp"
 
 namespace memferry::bindings {
@@ -21,6 +22,11 @@ Memory memory_of(const Region& region, bool writable) {
   return {file->mapped().subspan(region.offset, region.size), false, file->mapping_owner()};
 }
 
+// Python makes an array of either.
+nb::object bytes_for_policy(const Region& region, bool writable) {
+  return is_device(*region.place) ? nb::cast(region) : nb::cast(memory_of(region, writable));
+}
+
 // Policies run on the thread that called the cache, which has let go of the GIL.
 void set_policies(CacheOptions& options, nb::handle placement, nb::handle copier, nb::handle allocator) {
   if (!placement.is_none()) {
@@ -33,7 +39,7 @@ void set_policies(CacheOptions& options, nb::handle placement, nb::handle copier
   if (!copier.is_none()) {
     options.copier = [copier, kept = hold(copier)](const Region& dst, const Region& src) {
       const nb::gil_scoped_acquire gil;
-      const nb::object ticket = copier(memory_of(dst, true), memory_of(src, false));
+      const nb::object ticket = copier(bytes_for_policy(dst, true), memory_of(src, false));
       return ticket.is_none() ? Ticket() : nb::cast<const Ticket&>(ticket).share();
     };
   }
@@ -87,6 +93,8 @@ void bind_entry(nb::module_& module) {
              }
              return Memory{entry.now(), false, std::make_shared<Entry>(entry)};
            })
+      .def("copy", &Entry::copy)
+      .def("wait_for_copy", &Entry::wait_for_copy, nb::call_guard<WithoutGil>())
       .def_prop_ro("place", &Entry::place, nb::rv_policy::reference)
       .def("why_not_copied", [](const Entry& entry) {
         const auto error = entry.why_not_copied();

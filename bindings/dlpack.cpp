@@ -32,7 +32,8 @@ using DeviceId = std::pair<std::int32_t, std::int32_t>;
 using ItemType = std::tuple<std::uint8_t, std::uint8_t, std::uint16_t>;
 using Counts = std::vector<std::int64_t>;
 
-// It holds nothing that needs the GIL, so a consumer may delete it on any thread, even after Python has ended.
+// It holds nothing that needs the GIL, so a consumer may delete it on any thread, even after Python has
+// ended.
 template <class Managed>
 struct Lent {
   Managed managed;

@@ -15,6 +15,7 @@ NB_MODULE(_core, module) {
   bind_move(module);
   bind_region(module);
   bind_dlpack(module);
+  bind_device(module);
   bind_stream(module);
   bind_cache(module);
   bind_graph(module);

@@ -41,6 +41,16 @@ void bind_region(nb::module_& module) {
   module.def("copy_regions", copy_regions, "pairs"_a, "engine"_a = "", "after"_a = nb::none(),
              nb::call_guard<WithoutGil>());
   module.def(
+      "when_all",
+      [](const nb::list& given) {
+        std::vector<const Ticket*> tickets;
+        for (const nb::handle ticket : given) tickets.push_back(&nb::cast<const Ticket&>(ticket));
+        return detail::when_all(tickets);
+      },
+      "tickets"_a);
+  module.def(
+      "prefault", [](const Region& dst) { return Mover::shared().prefault(dst); }, "dst"_a);
+  module.def(
       "fill_region",
       [](const Region& dst, std::uint8_t value, std::string_view engine, const Ticket* after) {
         return fill(dst, std::byte{value}, {engine, after});

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from memferry.base import trace
     from memferry.cache.entries import Cache, Entry
     from memferry.cache.streams import Stream, stream
+    from memferry.device.array import DeviceArray, opencl_context
     from memferry.flow.channel import Channel
     from memferry.flow.graph import Graph, kernel
     from memferry.memory import empty, where
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from memferry.query.plan import explain
     from memferry.query.polars_source import scan_polars
     from memferry.query.scan import Scan, scan
+    from memferry.tensors.load import load_tensors
 
 __version__ = "0.1.0"
 
@@ -27,6 +29,7 @@ __all__ = [
     "Arena",
     "Cache",
     "Channel",
+    "DeviceArray",
     "Entry",
     "Graph",
     "Machine",
@@ -42,8 +45,10 @@ __all__ = [
     "explain",
     "fill",
     "kernel",
+    "load_tensors",
     "machine",
     "migrate",
+    "opencl_context",
     "persist",
     "place",
     "scan",
@@ -59,6 +64,8 @@ _HOMES = {
     "base": ["trace"],
     "arena": ["Arena", "place"],
     "memory": ["empty", "where"],
+    "device.array": ["DeviceArray", "opencl_context"],
+    "tensors.load": ["load_tensors"],
     "persistent": ["PersistentStore", "persist"],
     "move": ["copy", "fill", "migrate"],
     "cache.entries": ["Cache", "Entry"],

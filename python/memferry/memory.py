@@ -1,4 +1,4 @@
-"""NumPy arrays at a place."""
+"""Arrays at a place."""
 
 import math
 import os
@@ -11,8 +11,13 @@ import numpy.typing as npt
 from memferry import _core
 from memferry.arena import Arena
 from memferry.base import StrPath, at_least
+from memferry.device import dlpack
+from memferry.device.array import DeviceArray
+from memferry.device.ends import End, device_end
 
 Array = npt.NDArray[Any]
+
+_DEVICE_KINDS = ("gpu", "cl")
 
 
 def empty(
@@ -21,15 +26,36 @@ def empty(
     *,
     place: str | _core.Place = "local",
     prefault: bool = False,
-) -> Array:
-    """Return an uninitialised array at `place`. With `prefault`, its pages are taken now.
+    pinned_for: str | _core.Place | None = None,
+) -> Any:
+    """Return an uninitialised array at `place`: a NumPy array, or on a device a DeviceArray.
+
+    prefault: take its pages now.
+    pinned_for: a device. The array is then host memory near it, which crosses the link without staging.
 
     >>> empty((2, 3), "f4", place="fast").shape
     (2, 3)
     """
     lengths, item = plain_layout(shape, dtype)
-    memory = _core.allocate(str(place), min(math.prod(lengths) * item.itemsize, 2**63), prefault)
-    return np.ndarray(lengths, item, memory)
+    size = min(math.prod(lengths) * item.itemsize, 2**63)
+    if pinned_for is not None:
+        if place != "local":
+            raise ValueError("pinned memory lies near its device; give either place or pinned_for")
+        return array_over(_core.pinned_region(_core.find_place(str(pinned_for)), size), lengths, item)
+    if is_device(place):
+        return DeviceArray(_core.Region.allocate(_core.find_place(str(place)), size), lengths, item)
+    return np.ndarray(lengths, item, _core.allocate(str(place), size, prefault))
+
+
+def is_device(place: str | _core.Place | None) -> bool:
+    return str(place).partition(":")[0] in _DEVICE_KINDS
+
+
+def array_over(region: _core.Region, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """Return the bytes of `region` as a C-ordered array that has `__dlpack__`."""
+    if is_device(region.place):
+        return DeviceArray(region, shape, dtype)
+    return dlpack.exportable(np.ndarray(shape, dtype, region.memory()))
 
 
 def plain_layout(shape: int | Sequence[int], dtype: npt.DTypeLike) -> tuple[tuple[int, ...], np.dtype[Any]]:
@@ -47,15 +73,22 @@ def where(data: object) -> dict[str, int]:
     """
     if isinstance(data, Arena):
         return data._native.where()
+    if (end := device_end(data)) is not None:
+        return {end.region.place.name: end.region.size} if end.region.size else {}
     return _core.where(as_array(data))
 
 
 def as_array(data: object) -> Array:
-    """Return a plain array that shares the memory of `data`, which has the buffer or array protocol."""
+    """Return a plain array that shares the memory of `data`, by the buffer or array protocol or DLPack."""
     if type(data) is np.ndarray:
         return data
     if isinstance(data, np.ndarray) and hasattr(data, "mask"):
         raise ValueError("a masked array would lose its mask; pass its .data and its .mask")
+    if not isinstance(data, np.ndarray | DeviceArray):
+        if dlpack.kind_of(data) in (dlpack.Kind.CPU, dlpack.Kind.CUDA_HOST):
+            return dlpack.borrow_host_array(data)
+        if (end := device_end(data)) is not None:
+            raise TypeError(f"the array is at {end.region.place}, which the CPU cannot see; copy it first")
     if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
         return np.asarray(data, copy=False)
     try:
@@ -64,7 +97,7 @@ def as_array(data: object) -> Array:
         raise TypeError(f"expected an array or a buffer, not {type(data).__name__}") from None
 
 
-def require_plain(array: Array) -> None:
+def require_plain(array: Array | End) -> None:
     """Raise ValueError if the items of `array` are references, whose bytes must not be copied."""
     if array.dtype.hasobject:
         raise ValueError(f"items of dtype {array.dtype} are references, not bytes; use a fixed-size dtype")

@@ -10,7 +10,8 @@ from memferry import _core
 from memferry._core import Migration, Place, Ticket
 from memferry.arena import Arena
 from memferry.base import at_least
-from memferry.memory import Array, as_array, require_plain
+from memferry.device.ends import End, device_end, in_turn
+from memferry.memory import Array, as_array, empty, require_plain
 
 
 def copy(dst: object, src: object, *, engine: str | None = None, after: Ticket | None = None) -> Ticket:
@@ -20,12 +21,19 @@ def copy(dst: object, src: object, *, engine: str | None = None, after: Ticket |
     The dtypes must be equal unless one end is plain bytes. `engine` forces an engine, and `after` waits
     for another ticket.
 
+    An end may lie on a device if it is C-contiguous: a DeviceArray, or an array of PyTorch, CuPy or pyopencl.
+    The copy starts after the work that is queued on it.
+
     >>> dst = bytearray(5)
     >>> copy(dst, b"ferry").wait()
     True
     >>> dst
     bytearray(b'ferry')
     """
+    if type(dst) is not np.ndarray or type(src) is not np.ndarray:
+        ends = device_end(dst), device_end(src)
+        if any(ends):
+            return _copy_with_device(ends[0] or as_array(dst), ends[1] or as_array(src), engine, after)
     to, source = as_array(dst), as_array(src)
     if to.shape != source.shape or to.dtype != source.dtype:
         to, source = _as_equal_bytes(to, source)
@@ -41,6 +49,9 @@ def fill(dst: object, value: int = 0, *, engine: str | None = None, after: Ticke
     """Start to set every byte of `dst` to `value`."""
     if not 0 <= value <= 255:
         raise ValueError(f"fill takes a byte from 0 to 255, not {value}")
+    if (end := device_end(dst)) is not None:
+        _require_contiguous(end, "destination")
+        return in_turn([end], after, lambda turn: _core.fill_region(end.region, value, engine or "", turn))
     to = as_array(dst)
     require_plain(to)
     if to.flags.forc:
@@ -97,17 +108,48 @@ def _are_two_maps_of_one_file(one: Any, other: Any) -> bool:
     return bool(os.path.realpath(one.filename) == os.path.realpath(other.filename))
 
 
-def _as_equal_bytes(dst: Array, src: Array) -> tuple[Array, Array]:
+def _copy_with_device(dst: End | Array, src: End | Array, engine: str | None, after: Ticket | None) -> Ticket:
+    _require_match(dst, src)
+    on_device = [end for end in (dst, src) if isinstance(end, End)]
+    for end in on_device:
+        _require_contiguous(end, "destination" if end is dst else "source")
+    if not (dst.region.writable if isinstance(dst, End) else dst.flags.writeable):
+        raise ValueError("the destination is read-only")
+    # A device's engine copies runs of bytes, so a strided array in host memory is packed on the way.
+    if not isinstance(src, End) and not src.flags.c_contiguous:
+        packed = empty(src.shape, src.dtype)
+        return _copy_with_device(dst, packed, engine, _core.copy(packed, src, "", after))
+    if not isinstance(dst, End) and not dst.flags.c_contiguous:
+        packed = empty(dst.shape, dst.dtype)
+        return _core.copy(dst, packed, "", _copy_with_device(packed, src, engine, after))
+    to, source = (end.region if isinstance(end, End) else _core.Region.of(end) for end in (dst, src))
+    return in_turn(on_device, after, lambda turn: _core.copy_regions([(to, source)], engine or "", turn))
+
+
+def _require_contiguous(end: End, role: str) -> None:
+    if not end.contiguous:
+        raise ValueError(
+            f"the {role} at {end.region.place} is not C-contiguous; use a contiguous array there, "
+            "such as tensor.contiguous() or cupy.ascontiguousarray(array)"
+        )
+
+
+def _require_match(dst: End | Array, src: End | Array) -> None:
     if dst.nbytes != src.nbytes:
         raise ValueError(
             f"the destination has {dst.nbytes} bytes and the source {src.nbytes}; they must match"
         )
     if dst.dtype != src.dtype and np.uint8 not in (dst.dtype, src.dtype):
         raise ValueError(f"copy does not cast {src.dtype} to {dst.dtype}; use astype or view first")
-    if not (dst.flags.c_contiguous and src.flags.c_contiguous):
+    strided = not all(isinstance(end, End) or end.flags.c_contiguous for end in (dst, src))
+    if strided and (dst.shape, dst.dtype) != (src.shape, src.dtype):
         raise ValueError(f"the shapes {dst.shape} and {src.shape} differ, so both must be C-contiguous")
     require_plain(dst)
     require_plain(src)
+
+
+def _as_equal_bytes(dst: Array, src: Array) -> tuple[Array, Array]:
+    _require_match(dst, src)
     return dst.reshape(-1).view(np.uint8), src.reshape(-1).view(np.uint8)
 
 

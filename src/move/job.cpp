@@ -45,6 +45,14 @@ Done join(std::size_t count, const Done& done) {
 
 Ticket ticket_of(std::shared_ptr<Job> job) noexcept { return Ticket(std::move(job)); }
 
+Ticket when_all(std::span<const Ticket* const> tickets) {
+  if (tickets.size() < 2) return tickets.empty() ? Ticket() : tickets[0]->share();
+  auto job = std::make_shared<Job>(std::vector<std::shared_ptr<const void>>());
+  const Done each = join(tickets.size(), [job](const Result& result) { job->finish(result); });
+  for (const Ticket* ticket : tickets) ticket->on_done(each);
+  return ticket_of(std::move(job));
+}
+
 Job::Job(std::vector<std::shared_ptr<const void>> owners)
     : owners_(std::move(owners)), borrows_(std::ranges::any_of(owners_, std::logical_not{})) {}
 

@@ -11,17 +11,28 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from memferry import _core
 from memferry.cli.bench.race import evict, resident_bytes
 
 __all__ = [
     "counting_reads",
     "evict",
+    "place_or_skip",
     "resident_bytes",
     "run_python",
     "save_cold",
     "small_disk",
     "write_arrow",
 ]
+
+
+def place_or_skip(name):
+    """Return the full name of a device, or `name` for another place. Skip the test if it is missing."""
+    try:
+        found = _core.find_place(name)
+    except ValueError as error:
+        pytest.skip(str(error))
+    return found.name if found.kind in ("gpu", "cl") else name
 
 
 def save_cold(path, array):

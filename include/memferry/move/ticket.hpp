@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 
 #include "memferry/base/error.hpp"
 #include "memferry/base/park.hpp"
@@ -14,6 +15,9 @@ class Ticket;
 namespace detail {
 class Job;
 Ticket ticket_of(std::shared_ptr<Job> job) noexcept;
+
+/// Ends when all of `tickets` have, with the first error among them: an `after` for several things.
+Ticket when_all(std::span<const Ticket* const> tickets);
 }  // namespace detail
 
 /// A copy under way. It keeps both ends alive, and may be dropped: the copy goes on. If an end has no

@@ -10,10 +10,11 @@ import numpy as np
 from memferry import _core
 from memferry._core import Place, Ticket
 from memferry.base import Size, to_bytes
-from memferry.memory import Array, as_array, map_npy, require_plain
+from memferry.device.array import DeviceArray, require_ascending
+from memferry.memory import Array, array_over, as_array, empty, is_device, map_npy, require_plain
 
 Placement = Callable[[Array], str | Place | None]
-Copier = Callable[[Array, Array], Ticket | None]
+Copier = Callable[[Any, Array], Ticket | None]
 Allocator = Callable[[Place, int], object]
 
 
@@ -22,6 +23,7 @@ class Cache:
 
     A source is any array or buffer, a memory map, or the path of a `.npy` file. The cache keeps a cached
     source alive. It stands back, and entries give the source, when a copy would not pay; `copy` forbids that.
+    On a device, entries give DeviceArrays and never the source.
 
     The policies get bytes as uint8 arrays, and must not call this cache. What they raise leaves `access`.
     placement(source): the place for its copy, or None for no copy.
@@ -50,9 +52,12 @@ class Cache:
         for name, policy in given.items():
             if policy is not None and not callable(policy):
                 raise TypeError(f"{name} must be a function, not {type(policy).__name__}")
+        self._on_device = is_device(place)
+        if allocator is not None and is_device(place):
+            raise ValueError(f"a cache at {place} takes no allocator, since it must know when its memory is free")
         if capacity is None:
             capacity = min(_core.find_place(str(place)).capacity, _core.machine().memory) // 4
-        self._policies = policies = _Policies(given)
+        self._policies = policies = _Policies(given, is_device(place))
         self._has_policies = any(policy is not None for policy in given.values())
         self._core = _core.Cache(
             str(place),
@@ -66,6 +71,8 @@ class Cache:
     def access(self, source: object) -> "Entry":
         """Start to copy `source`, or share the block that holds it. It does not wait for the copy."""
         array = _as_source(source)
+        if self._on_device:
+            require_ascending(array.shape, array.strides)
         return self._entry(self._core.access(array), array)
 
     def peek(self, source: object) -> "Entry | None":
@@ -106,7 +113,8 @@ class Cache:
 
     def _entry(self, core: _core.Entry, source: Array) -> "Entry":
         # A waiter may have to run the policies for a thread that stalled.
-        return Entry(core, source, self if self._has_policies else None)
+        cache = self if self._has_policies else None
+        return _DeviceEntry(core, source, cache, self.place) if self._on_device else Entry(core, source, cache)
 
     def __repr__(self) -> str:
         held, capacity = map(_core.format_size, (self.stats.bytes_held, self.capacity))
@@ -127,13 +135,16 @@ class Entry:
         # A view of its own, since the caller may reshape theirs in place.
         self._source = source.view()
 
-    def wait(self, timeout: float | None = None) -> Array:
-        """Sleep until the copy ends, or for `timeout` seconds, and return `now()`."""
+    def wait(self, timeout: float | None = None) -> Any:
+        """Sleep until the copy ends, or for `timeout` seconds, and return `now()`.
+
+        On a device, it raises the reason if the copy has ended and there is none.
+        """
         self._core.wait(timeout)
         return self.now()
 
-    def now(self) -> Array:
-        """Return the copy if it is ready, and else the source. It never waits."""
+    def now(self) -> Any:
+        """Return the copy if it is ready, and else the source, or on a device None. It never waits."""
         source = self._source
         if source.size == 0:
             return np.broadcast_to(source, source.shape)
@@ -155,24 +166,54 @@ class Entry:
         """Why it gives the source, or None if it has its copy or may yet get one."""
         return self._core.why_not_copied()
 
-    def __await__(self) -> Generator[Any, None, Array]:
+    def __await__(self) -> Generator[Any, None, Any]:
         import asyncio
 
         return asyncio.to_thread(self.wait).__await__()
 
 
+class _DeviceEntry(Entry):
+    """A kernel could not read the source, so this gives the copy or nothing."""
+
+    __slots__ = ("_device",)
+
+    def __init__(self, core: _core.Entry, source: Array, cache: Cache | None, device: Place) -> None:
+        super().__init__(core, source, cache)
+        self._device = device
+
+    def wait(self, timeout: float | None = None) -> Any:
+        if not self._core.wait(timeout):
+            return None
+        return self._over(self._core.wait_for_copy()) if self._source.size else self.now()
+
+    def now(self) -> Any:
+        if self._source.size == 0:
+            return empty(self._source.shape, self._source.dtype, place=self._device)
+        copy = self._core.copy()
+        return None if copy is None else self._over(copy)
+
+    def _over(self, copy: _core.Region) -> DeviceArray:
+        return DeviceArray(copy, self._source.shape, self._source.dtype, self._source.strides)
+
+
 class _Policies:
     """A user's policies, as the core calls them."""
 
-    def __init__(self, given: dict[str, Any]) -> None:
+    def __init__(self, given: dict[str, Any], on_device: bool) -> None:
         self._given = given
+        self._on_device = on_device
 
     def place(self, source: _core.Memory) -> str | None:
         place = self._given["placement"](np.frombuffer(source, np.uint8))
+        if place is not None and is_device(place) != self._on_device:
+            side = "on a device" if self._on_device else "in host memory"
+            raise ValueError(f"the placement gave {place}, but this cache's copies must lie {side}")
         return None if place is None else str(place)
 
     def copy(self, dst: _core.Memory, src: _core.Memory) -> Ticket | None:
-        ticket = self._given["copier"](np.frombuffer(dst, np.uint8), np.frombuffer(src, np.uint8))
+        on_device = isinstance(dst, _core.Region)
+        to = array_over(dst, (dst.size,), np.dtype(np.uint8)) if on_device else np.frombuffer(dst, np.uint8)
+        ticket = self._given["copier"](to, np.frombuffer(src, np.uint8))
         if ticket is None or isinstance(ticket, Ticket):
             return ticket
         raise TypeError(f"a copier must return a Ticket or None, not {type(ticket).__name__}")

@@ -20,6 +20,7 @@ NAMES = (
     "layouts",
     "stream",
     "copy",
+    "weights",
     "migrate",
     "codec",
     "cache",

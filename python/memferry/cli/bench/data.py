@@ -1,6 +1,8 @@
 """The benches' files, each made once."""
 
 import functools
+import json
+import math
 import shutil
 import subprocess
 import sysconfig
@@ -85,6 +87,30 @@ def six_columns(
         )
         for start in range(0, total, file_rows or total)
     ]
+
+
+def model(settings: Settings) -> Path:
+    """Return a safetensors file of a transformer's layers in float16, 1 GiB for each unit of scale."""
+    width = 1024 if settings.scale >= 0.1 else 256
+    layer = {"attention": (width, 3 * width), "projection": (width, width), "norm": (width,)}
+    layer |= {"up": (width, 4 * width), "up_bias": (4 * width,), "down": (4 * width, width)}
+    layers = max(1, round(settings.scale * 2**30 / (24 * width**2)))
+    header, size = {}, 0
+    for number in range(layers):
+        for name, shape in layer.items():
+            offsets = [size, size := size + 2 * math.prod(shape)]
+            header[f"layers.{number}.{name}"] = {"dtype": "F16", "shape": shape, "data_offsets": offsets}
+
+    def generate(path: Path, advance: Callable[[float], None]) -> None:
+        text, random = json.dumps(header).encode(), np.random.default_rng(0)
+        text += b" " * (-len(text) % 8)
+        with path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for number in range(layers):
+                file.write(random.bytes(size // layers))
+                advance((number + 1) / layers)
+
+    return _once(settings, "model.safetensors", size, generate)
 
 
 def matrix(settings: Settings) -> Path:

@@ -1,0 +1,1 @@
+"""Arrays on devices, and the protocols by which they pass to and from other libraries."""
