@@ -116,7 +116,7 @@ class DeviceArray:
         if isinstance(rows, slice) and rows.step in (None, 1):
             chosen = range(len(self))[rows]
             first, shape, strides = chosen.start, (len(chosen), *self._shape[1:]), self._strides
-        elif isinstance(rows, int | np.integer):
+        elif isinstance(rows, int | np.integer) and not isinstance(rows, bool):
             if not -len(self) <= rows < len(self):
                 raise IndexError(f"there is no row {rows} in an array of {len(self)}")
             first, shape, strides = int(rows) % len(self), self._shape[1:], self._strides[1:]

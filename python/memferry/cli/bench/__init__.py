@@ -20,7 +20,7 @@ NAMES = (
     "layouts",
     "stream",
     "copy",
-    "weights",
+    "gpu",
     "migrate",
     "codec",
     "cache",

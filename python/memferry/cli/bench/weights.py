@@ -1,20 +1,21 @@
-"""A model's weights, from a cold safetensors file to the host."""
+"""The cases of the gpu bench that load a model's weights from a cold safetensors file."""
 
-import functools
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import memferry
-from memferry.cli.bench import data
-from memferry.cli.bench.race import Answer, Case, Row, Settings, evict, race
+from memferry.cli.bench.gpu_peers import Device, Kernels
+from memferry.cli.bench.race import Answer, Row, evict, race
 from memferry.memory import Array
 
 
-def cases(settings: Settings) -> list[Case]:
-    return [functools.partial(_race, data.model(settings), settings.rounds)]
+def read_alone(path: Path) -> None:
+    """Read the file into a few buffers that are used again and again."""
+    sum(map(len, memferry.stream(np.memmap(path, mode="r"))))
 
 
 def _touch(tensors: Mapping[str, Array]) -> Answer:
@@ -22,11 +23,8 @@ def _touch(tensors: Mapping[str, Array]) -> Answer:
     return [int(np.bitwise_xor.reduce(tensors[name].reshape(-1).view(np.uint64))) for name in sorted(tensors)]
 
 
-def _race(path: Path, rounds: int) -> list[Row]:
+def to_host(path: Path, rounds: int) -> list[Row]:
     import safetensors.numpy
-
-    def read_alone() -> None:
-        sum(map(len, memferry.stream(np.memmap(path, mode="r"))))
 
     contenders: dict[str, Callable[[], Answer]] = {
         "memferry": lambda: _touch(memferry.load_tensors(path)),
@@ -38,5 +36,21 @@ def _race(path: Path, rounds: int) -> list[Row]:
 
         # It alone maps the file and copies nothing.
         contenders["safetensors, PyTorch"] = lambda: _touch({n: t.numpy() for n, t in load_file(path).items()})
-    contenders["limit"] = read_alone
-    return race("weights", "cold file to the host, every byte read", contenders, rounds, lambda: evict([path]))
+    contenders["limit"] = lambda: read_alone(path)
+    return race("gpu", "cold weights to the host, every byte read", contenders, rounds, lambda: evict([path]))
+
+
+def to_device(device: Device, make_kernels: Callable[[], Kernels], path: Path, rounds: int) -> list[Row]:
+    kernels = make_kernels()
+
+    def total(tensors: Iterable[Any]) -> Answer:
+        for tensor in tensors:
+            kernels.add(tensor, 0)
+        return [kernels.take_total()]
+
+    contenders: dict[str, Callable[[], Answer]] = {
+        "memferry": lambda: total(map(kernels.share, memferry.load_tensors(path, device.place).values())),
+        "safetensors": lambda: total(kernels.load_file(path)),
+        "limit": lambda: read_alone(path),
+    }
+    return race("gpu", f"{device.label}, cold weights, every byte read", contenders, rounds, lambda: evict([path]))
