@@ -86,7 +86,11 @@ def as_array(data: object) -> Array:
         raise ValueError("a masked array would lose its mask; pass its .data and its .mask")
     if not isinstance(data, np.ndarray | DeviceArray):
         if dlpack.kind_of(data) in (dlpack.Kind.CPU, dlpack.Kind.CUDA_HOST):
-            return dlpack.borrow_host_array(data)
+            try:
+                # Arrow has types that DLPack lacks, and PyTorch's __array__ cannot promise not to copy.
+                return np.asarray(data.__array__(copy=False))  # type: ignore[attr-defined]
+            except (AttributeError, TypeError):
+                return dlpack.borrow_host_array(data)
         if (end := device_end(data)) is not None:
             raise TypeError(f"the array is at {end.region.place}, which the CPU cannot see; copy it first")
     if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):

@@ -20,7 +20,8 @@ def memferry(*arguments, status=0):
     if status:
         assert result.stdout == "" and result.stderr.count("\n") == 1
         return result.stderr
-    assert result.stderr == ""
+    # The gpu bench names the devices that it lacks.
+    assert all(line.startswith("memferry: not measured") for line in result.stderr.splitlines())
     return result.stdout
 
 

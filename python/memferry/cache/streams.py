@@ -11,7 +11,8 @@ import numpy as np
 from memferry import _core
 from memferry.base import Size, at_least, to_bytes
 from memferry.codec.frames import Frame, is_frame_file
-from memferry.memory import Array, as_array, map_npy, require_plain
+from memferry.device.array import DeviceArray
+from memferry.memory import Array, as_array, is_device, map_npy, require_plain
 
 Position = slice | Array
 
@@ -33,13 +34,13 @@ def stream(
     as its path or a `codec.Frame`. With several, each step is a tuple of tiles of the same rows.
 
     budget: bounds the memory of the tiles in flight, the current one and the previous one.
-    tile: rows in a tile; by default about 4 MiB of them.
+    tile: rows in a tile; by default about 4 MiB of them, or 16 MiB on a device.
     halo: rows more on each side, as they were before this pass; fewer at the ends.
     write_back: True, or which arrays (themselves, their positions, or a bool for each). Their tiles are
         writable until the loop advances, and then their interiors are written to the source.
     order: slices, each a tile, or row numbers, which are gathered into tiles.
     to: the place of the tiles. By default, resident data is used where it lies. With "fast", a tile
-        stays in other memory if copying it would not pay.
+        stays in other memory if copying it would not pay. On a device, tiles are DeviceArrays.
     copy: copy even resident data, so that later changes to the source do not show.
     copy_threads: threads that copy between memories; by default, as many as make the loop fastest.
 
@@ -57,6 +58,8 @@ def stream(
         for source, frame, write in zip(sources, frames, writes, strict=True)
     ]
     _refuse_shared_writes(opened, writes)
+    for array in opened if is_device(to) else ():
+        require_plain(array)
     rows = _order_array(order, len(opened[0]))
     halo = at_least(0, halo, "halo")
     core = _core.ArrayStream(
@@ -92,7 +95,7 @@ class Stream:
         self._halo = halo
         self._as_tuples = as_tuples
         self._copy = copy
-        self._tiles: list[Array] = []
+        self._tiles: list[Array | DeviceArray] = []
         self._lock = threading.RLock()
 
     def __iter__(self) -> Self:
@@ -150,7 +153,10 @@ class Stream:
     def _seal_tiles(self) -> None:
         """Make a late change raise, since it would not be written."""
         for tile in self._tiles:
-            tile.setflags(write=False)
+            if isinstance(tile, DeviceArray):
+                tile._seal()
+            else:
+                tile.setflags(write=False)
         self._tiles = []
 
     def _step(self) -> tuple[Position, Any]:
@@ -162,10 +168,8 @@ class Stream:
             start, stop, parts = step
             position = slice(start, stop) if self._gathered is None else self._gathered[start:stop]
             self._tiles = tiles = [
-                self._references(array, position)
-                if array.dtype.hasobject
-                else np.ndarray((rows, *array.shape[1:]), array.dtype, memory, offset, strides)
-                for array, (memory, offset, rows, strides) in zip(self._arrays, parts, strict=True)
+                self._references(array, position) if array.dtype.hasobject else _tile_of(array, *part)
+                for array, part in zip(self._arrays, parts, strict=True)
             ]
         return position, tuple(tiles) if self._as_tuples else tiles[0]
 
@@ -175,6 +179,13 @@ class Stream:
         tile = array[position].copy() if self._copy else array[position]
         tile.setflags(write=False)
         return tile
+
+
+def _tile_of(array: Array, memory: Any, offset: int, rows: int, strides: list[int]) -> Array | DeviceArray:
+    shape = (rows, *array.shape[1:])
+    if isinstance(memory, _core.Region):
+        return DeviceArray(memory, shape, array.dtype)
+    return np.ndarray(shape, array.dtype, memory, offset, strides)
 
 
 def _which_write_back(sources: Sequence[object], write_back: object) -> list[bool]:

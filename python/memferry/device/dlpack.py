@@ -137,10 +137,7 @@ class Borrowed:
 
 def kind_of(data: Any) -> int | None:
     """Return the kind of memory that `data` lies in, or None if it does not offer DLPack."""
-    try:
-        return int(data.__dlpack_device__()[0]) if hasattr(data, "__dlpack_device__") else None
-    except TypeError:  # pyarrow's answer for the types that DLPack lacks.
-        return None
+    return int(data.__dlpack_device__()[0]) if hasattr(data, "__dlpack_device__") else None
 
 
 def borrow(array: Any, stream: int | None) -> Borrowed:

@@ -26,22 +26,22 @@ def cases(settings: Settings) -> list[Case]:
     found: list[Case] = [functools.partial(weights.to_host, model, settings.rounds)]
     for kind in ("gpu", "cl"):
         if isinstance(device := find_device(kind), str):
-            _note(f"nothing is measured at {kind}: {device}")
+            _say_not_measured(f"at {kind}: {device}")
             continue
         # Each contender has buffers of its own. On the CPU, large sizes would only time memcpy.
         room = min(memferry.machine().available_memory(), _core.find_place(device.place).capacity) / 6
         largest = min(settings.scale * (128 << 20 if device.is_cpu else 2 << 30), room)
         found += [functools.partial(_copies, device, size, settings) for size in _SIZES if size <= largest]
         if device.kernels is None:
-            _note(f"no file is brought to {device.place}: the peers and the kernel there need PyTorch")
+            _say_not_measured(f"at {device.place}: files and weights, whose peers need PyTorch with CUDA")
             continue
         found.append(functools.partial(_file_cases, device, device.kernels, model, settings.rounds))
         found.append(functools.partial(weights.to_device, device, device.kernels, model, settings.rounds))
     return found
 
 
-def _note(text: str) -> None:
-    print(f"memferry: {text}", file=sys.stderr)
+def _say_not_measured(text: str) -> None:
+    print(f"memferry: not measured {text}", file=sys.stderr)
 
 
 def _our_link(place: str, host: Array) -> Link:
