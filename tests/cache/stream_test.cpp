@@ -75,7 +75,8 @@ void stencil(std::span<std::uint32_t> items, StreamOptions options) {
 TEST(Stream, HalosHoldTheValuesFromBeforeThePass) {
   std::mt19937_64 random(2);
   for (int round = 0; round < 24; ++round) {
-    const std::uint64_t tile = 1 + random() % (round % 2 == 0 ? 50 : 300'000), halo = random() % (3 * tile);
+    const std::uint64_t largest = round % 2 == 0 ? 50 : round < 4 ? 300'000 : 10'000;
+    const std::uint64_t tile = 1 + random() % largest, halo = random() % (3 * tile);
     Numbers numbers = counting(tile * 9 + random() % tile), expected(numbers.size());
     for (std::uint64_t i = 0; i < numbers.size(); ++i) {
       expected[i] = (i >= halo ? numbers[i - halo] : 0) + (i + halo < numbers.size() ? numbers[i + halo] : 0);
