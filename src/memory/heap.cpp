@@ -179,14 +179,20 @@ void Heap::close() noexcept {
   open_ = false;
 }
 
+detail::Share* Heap::share_with_pages() noexcept {
+  detail::Share* share = own_share(number_);
+  if (share == nullptr) return nullptr;
+  if (share->pages == nullptr) share->pages = allocator_call<mi_heap_new_in_arena>(allocator_arena_);
+  return share->pages != nullptr ? share : nullptr;
+}
+
 void* Heap::allocate(BlockRequest request) noexcept {
   request.size = std::max(request.size, detail::kPlainAlignment);
   void* block = nullptr;
   Refusal refusal = Refusal::memory;
-  if (detail::Share* share = own_share(number_)) {
-    if (share->pages == nullptr) share->pages = allocator_call<mi_heap_new_in_arena>(allocator_arena_);
-    if (share->pages != nullptr) refusal = try_allocate(*share, request, block);
-    if (share->pages != nullptr && refusal == Refusal::memory) {
+  if (detail::Share* share = share_with_pages()) {
+    refusal = try_allocate(*share, request, block);
+    if (refusal == Refusal::memory) {
       trim();
       refusal = try_allocate(*share, request, block);
     }
@@ -258,7 +264,7 @@ void Heap::free(void* block, std::size_t size) noexcept {
     allocator_call<mi_free>(block);
   }
   // Last, because the heap may get a new arena once this is done.
-  refund(own_share(number_), size);
+  refund(size);
 }
 
 std::optional<std::uint64_t> Heap::pay(detail::Share& share, std::size_t size) noexcept {
@@ -278,12 +284,10 @@ std::optional<std::uint64_t> Heap::pay(detail::Share& share, std::size_t size) n
   return drawn + lacking + loan;
 }
 
-void Heap::refund(detail::Share* share, std::size_t size) noexcept {
+void Heap::refund(std::size_t size) noexcept {
   // Credit lets the quick path allocate, which needs the thread's pages.
-  if (share != nullptr && share->pages == nullptr) {
-    share->pages = allocator_call<mi_heap_new_in_arena>(allocator_arena_);
-  }
-  if (share == nullptr || share->pages == nullptr) return take_back(size);
+  detail::Share* share = share_with_pages();
+  if (share == nullptr) return take_back(size);
   share->most_credit.store(most_credit_, std::memory_order_relaxed);
   const std::size_t had = share->credit.load(std::memory_order_relaxed);
   const std::size_t kept = std::min(had, most_credit_ / 2);

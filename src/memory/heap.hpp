@@ -52,9 +52,12 @@ class Heap {
   [[nodiscard]] Refusal try_allocate(detail::Share& share, detail::BlockRequest request,
                                      void*& block) noexcept;
 
+  /// The calling thread's share, or null if it or its pages cannot be had.
+  [[nodiscard]] detail::Share* share_with_pages() noexcept;
+
   /// The total drawn afterwards, 0 if the share's credit was enough, or nothing past the capacity.
   [[nodiscard]] std::optional<std::uint64_t> pay(detail::Share& share, std::size_t size) noexcept;
-  void refund(detail::Share* share, std::size_t size) noexcept;
+  void refund(std::size_t size) noexcept;
   [[nodiscard]] bool passes_recent_peak(std::uint64_t drawn) noexcept;
   [[nodiscard]] bool secure(std::span<std::byte> block) noexcept;
 

@@ -29,18 +29,13 @@ std::span<std::byte> reserve_heap_addresses() {
   const std::uint64_t wanted =
       std::min<std::uint64_t>(2 * Machine::current().memory() + 64 * GiB, limit.rlim_cur / 4);
   const std::uint64_t size = std::max(round_down(wanted, kHeapGranule), kHeapGranule);
-  void* mapped =
-      mmap(nullptr, size + kHeapGranule, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (mapped == MAP_FAILED) {
+  const std::span range = map_aligned(size, PROT_NONE, MAP_NORESERVE, kHeapGranule);
+  if (range.empty()) {
     throw Error::system(errno,
                         "cannot reserve " + format_size(size) + " of addresses for an arena (see ulimit -v)");
   }
-  const std::span all(static_cast<std::byte*>(mapped), size + kHeapGranule);
-  const std::size_t head = -reinterpret_cast<std::uintptr_t>(mapped) % kHeapGranule;
-  unmap_pages(all.first(head));
-  unmap_pages(all.subspan(head + size));
-  madvise(&all[head], size, MADV_HUGEPAGE);
-  return all.subspan(head, size);
+  madvise(range.data(), size, MADV_HUGEPAGE);
+  return range;
 }
 
 // False if a page that lies elsewhere finds no room at any of `places`. Unlike a Relocation it never
@@ -66,6 +61,15 @@ bool bring_strays(std::span<std::byte> range, const Places& places, const Migrat
   }
 }
 
+// The same for any size, in pieces that keep the lists of pages small.
+bool bring_all_strays(std::span<std::byte> range, const Places& places, const MigratedBlocks& migrated) {
+  for (std::size_t at = 0; at < range.size(); at += kGrowthPerLook) {
+    const auto piece = range.subspan(at, std::min<std::size_t>(kGrowthPerLook, range.size() - at));
+    if (!bring_strays(piece, places, migrated)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 HeapPages::HeapPages() : range_(reserve_heap_addresses()) {}
@@ -88,21 +92,15 @@ void HeapPages::bind(const Places& places) const {
 }
 
 void HeapPages::gather(const Places& places) const {
-  for (std::span rest : used_ranges()) {
-    for (std::size_t size = 0; !rest.empty(); rest = rest.subspan(size)) {
-      size = std::min<std::size_t>(rest.size(), kGrowthPerLook);
-      if (!bring_strays(rest.first(size), places, migrated)) return;
-    }
+  for (const std::span range : used_ranges()) {
+    if (!bring_all_strays(range, places, migrated)) return;
   }
 }
 
 void HeapPages::bring_home(std::span<const std::byte> bytes, const Places& places) const {
   const std::span pages = pages_around(bytes);
   (void)prefer_places(pages, places);
-  for (std::size_t at = 0; at < pages.size(); at += kGrowthPerLook) {
-    bring_strays(pages.subspan(at, std::min<std::size_t>(kGrowthPerLook, pages.size() - at)), places,
-                 migrated);
-  }
+  bring_all_strays(pages, places, migrated);
 }
 
 bool HeapPages::secure(std::span<std::byte> block, std::uint64_t unchecked, const Places& places) {

@@ -64,13 +64,14 @@ void prefer_for_thread(std::span<const Place* const> places) {
   }
 }
 
-std::span<std::byte> map_aligned(std::size_t size, int protection, int flags) noexcept {
-  // Huge pages need an aligned start, so map more and trim.
-  const std::size_t slack = size >= kHugePage ? kHugePage : 0;
+std::span<std::byte> map_aligned(std::size_t size, int protection, int flags,
+                                 std::size_t alignment) noexcept {
+  // mmap takes no alignment, so map more and trim.
+  const std::size_t slack = size >= alignment ? alignment : 0;
   void* mapped = mmap(nullptr, size + slack, protection, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0);
   if (mapped == MAP_FAILED) return {};
   const std::span pages(static_cast<std::byte*>(mapped), size + slack);
-  const std::size_t head = slack == 0 ? 0 : -reinterpret_cast<std::uintptr_t>(mapped) % kHugePage;
+  const std::size_t head = slack == 0 ? 0 : -reinterpret_cast<std::uintptr_t>(mapped) % alignment;
   unmap_pages(pages.first(head));
   unmap_pages(pages.subspan(head + size));
   return pages.subspan(head, size);

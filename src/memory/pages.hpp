@@ -23,9 +23,10 @@ inline constexpr std::uint64_t kHugePage = 2 * MiB;
 /// The same for all of this thread's pages that prefer nothing else.
 void prefer_for_thread(std::span<const Place* const> places);
 
-/// As mmap of private anonymous pages, at an address that suits huge ones. Empty, with errno set, if it
-/// fails.
-[[nodiscard]] std::span<std::byte> map_aligned(std::size_t size, int protection, int flags) noexcept;
+/// As mmap of private anonymous pages, at a multiple of `alignment` if they are at least that many. Empty,
+/// with errno set, if it fails.
+[[nodiscard]] std::span<std::byte> map_aligned(std::size_t size, int protection, int flags,
+                                               std::size_t alignment = kHugePage) noexcept;
 
 /// Fresh anonymous pages that prefer the node of `place`. `size` is a multiple of the page size.
 [[nodiscard]] std::span<std::byte> map_pages(const Place& place, std::size_t size);

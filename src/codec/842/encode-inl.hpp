@@ -181,9 +181,9 @@ class BlockEncoder {
       const Halves mixed = halves(word) * hn::Set(kHalves, 0x9E3779B1);
       const Words both = hn::MulEven(mixed, hn::Set(kHalves, 0x85EBCA6B)) + words(mixed);
       store_words(pairs_.hashes + 4 * i,
-                  hn::ShiftRight<pairs_.kShift>(pairs(word) * hn::Set(kPairs, 0x9E3B)));
-      store_words(halves_.hashes + 2 * i, hn::ShiftRight<halves_.kShift>(mixed));
-      store_words(words_.hashes + i, hn::ShiftRight<words_.kShift>(both));
+                  hn::ShiftRight<decltype(pairs_)::kShift>(pairs(word) * hn::Set(kPairs, 0x9E3B)));
+      store_words(halves_.hashes + 2 * i, hn::ShiftRight<decltype(halves_)::kShift>(mixed));
+      store_words(words_.hashes + i, hn::ShiftRight<decltype(words_)::kShift>(both));
       uint8_t bits[8];
       hn::StoreMaskBits(kWords, word == load_words(in + i * kWord - kWord), bits);
       repeated |= uint64_t{bits[0]} << i;

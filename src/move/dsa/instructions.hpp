@@ -42,15 +42,12 @@ inline bool cpu_has(Feature feature) noexcept {
   if (__atomic_load_n(&status, __ATOMIC_RELAXED) == 0) _umwait(kLightSleep, __rdtsc() + kCycles);
 }
 
-inline void relax() noexcept { _mm_pause(); }
-
 #else
 
 inline bool cpu_has(Feature /*feature*/) noexcept { return false; }
 inline bool run_enqcmd(void* /*portal*/, const void* /*descriptor*/) noexcept { std::abort(); }
 inline void run_movdir64b(void* /*portal*/, const void* /*descriptor*/) noexcept { std::abort(); }
 inline void run_umwait(const volatile std::uint8_t& /*status*/) noexcept { std::abort(); }
-inline void relax() noexcept { asm volatile("yield"); }
 
 #endif
 
