@@ -12,7 +12,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 SOURCES := $(shell find include src bindings bench python cmake -name __pycache__ -prune -o -print) \
            CMakeLists.txt pyproject.toml
 
-.PHONY: setup run tools test sanitized-builds sanitize lint format clean
+.PHONY: setup run tools test test-gpu sanitized-builds sanitize lint format clean
 
 setup: .venv/installed
 
@@ -27,6 +27,10 @@ test: .venv/test-tools
 	cmake --build --preset release
 	ctest --preset release -j 2
 	$(BIN)/python -m pytest
+
+# For a machine with a GPU. It builds nothing: scripts/gpu-kit.sh does that beforehand.
+test-gpu:
+	PYTHON="$(PYTHON)" scripts/test-gpu.sh
 
 sanitized-builds: .venv/test-tools
 	for preset in asan tsan; do cmake --preset $$preset && cmake --build --preset $$preset -j $$(nproc) || exit; done

@@ -51,6 +51,8 @@ def test_docstring_examples(name):
         "docs/migrate.md",
         "docs/arena.md",
         "docs/graph.md",
+        "docs/tensors.md",
+        "docs/gpu-python.md",
     ],
 )
 def test_a_pages_python_runs_from_top_to_bottom(page, folder):
