@@ -76,11 +76,12 @@ std::optional<detail::Pacer> make_pacer(const std::vector<TileSource>& sources,
 // A load passes from ahead_ to current_ to stores_. Invariants:
 //  - Together they hold at most TileSchedule::slots() loads, counting one for the consumer's previous tile.
 //  - A store starts only when every load that reads its rows as a halo has ended.
+//  - On a device a load stays in stores_ until the kernels queued on it have ended, even if nothing is
+//  written.
 class ArrayStream::Pipeline {
  public:
   Pipeline(std::vector<StreamedArray> arrays, StreamOptions options)
       : sources_(make_sources(std::move(arrays), options)),
-        writes_back_(options.write_back),
         fixed_threads_(options.copy_threads),
         pacer_(make_pacer(sources_, options)),
         schedule_(sources_, std::move(options)),
@@ -119,6 +120,11 @@ class ArrayStream::Pipeline {
     Step step{interior, interior.start - rows.start, {}};
     for (const TileSource::Loaded& loaded : current_->arrays) {
       step.tiles.push_back(rows_of(loaded.tile, current_->relative(rows)));
+      if (loaded.on_device.place == nullptr) continue;
+      Region& bytes =
+          step.on_device.emplace_back(TileSource::rows_on_device(loaded, current_->relative(rows)));
+      bytes.owner = loaded.tile.owner;
+      bytes.writable = loaded.tile.writable;
     }
     cursor_ = interior.stop;
     handed_out_ = true;
@@ -130,7 +136,10 @@ class ArrayStream::Pipeline {
     if (forks_ != fork_count()) return true;
     if (!std::exchange(closing_, true)) {
       for (const Load& load : ahead_) {
-        for (const TileSource::Loaded& loaded : load.arrays) loaded.ticket.cancel();
+        for (const TileSource::Loaded& loaded : load.arrays) {
+          for (const Ticket& earlier : loaded.earlier) earlier.cancel();
+          loaded.ticket.cancel();
+        }
       }
     }
     for (; !ahead_.empty(); ahead_.pop_front()) {
@@ -230,7 +239,7 @@ class ArrayStream::Pipeline {
   }
 
   [[nodiscard]] std::size_t stores_in_loads() const {
-    const auto per_load = static_cast<std::size_t>(std::ranges::count_if(sources_, &TileSource::writes_back));
+    const auto per_load = static_cast<std::size_t>(std::ranges::count_if(sources_, &TileSource::stores));
     return stores_.empty() ? 0 : (stores_.size() + per_load - 1) / per_load;
   }
 
@@ -263,9 +272,9 @@ class ArrayStream::Pipeline {
 
   void store_current() {
     const std::optional<Load> load = std::exchange(current_, std::nullopt);
-    if (!std::exchange(handed_out_, false) || !load || !writes_back_) return;
+    if (!std::exchange(handed_out_, false) || !load) return;
     for (std::size_t i = 0; i < sources_.size(); ++i) {
-      if (!sources_[i].writes_back()) continue;
+      if (!sources_[i].stores()) continue;
       stores_.push_back(
           sources_[i].store(load->arrays[i], load->relative(load->interior), copy_threads().value_or(0)));
     }
@@ -292,7 +301,6 @@ class ArrayStream::Pipeline {
   }
 
   const std::vector<TileSource> sources_;
-  const bool writes_back_;
   const unsigned cores_ = cores_of_this_thread();
   const unsigned fixed_threads_;
   std::optional<detail::Pacer> pacer_;

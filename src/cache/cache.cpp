@@ -128,7 +128,8 @@ class CacheCore {
     }
     std::string text = shard->explain(source.place());
     if (text.starts_with("read")) return text;
-    if (const std::uint64_t charge = charge_of(*shard, source, source.lay_out()); charge > capacity_) {
+    if (const std::uint64_t charge = charge_of(*shard, source, source.lay_out(shard->place()));
+        charge > capacity_) {
       return std::string("read in place: ") + too_large(charge).what();
     }
     if (options_.copier) return text + "; by the cache's copier";
@@ -200,7 +201,7 @@ class CacheCore {
     const Place& from = source.place();
     const Shard::Decision decision = shard.decide(from, source.key());
     if (!decision.threads) return without_block(source, from, stood_back(decision.by_trial));
-    const Source::Layout layout = source.lay_out();
+    const Source::Layout layout = source.lay_out(shard.place());
     Block::Contents contents{.shard = shard.shared_from_this(),
                              .key = source.key(),
                              .source_place = &from,

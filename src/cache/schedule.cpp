@@ -120,7 +120,9 @@ void TileSchedule::fit_budget(std::span<const TileSource> sources, const StreamO
     tile_rows_ = std::max(rows_for(kTileWork), largest(std::min(2 * halo_, length()), fits));
   }
   load_rows_ = tile_rows_;
-  if (runs() == nullptr && !options.write_back) {
+  // OpenCL has no pointers, so most code for it wants each tile at the start of a buffer.
+  const Place* device = sources.front().device();
+  if (runs() == nullptr && !options.write_back && (device == nullptr || device->kind != "cl")) {
     load_rows_ = std::max(tile_rows_, round_down(rows_for(kSmallLoadWork), tile_rows_));
   }
 

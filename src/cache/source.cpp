@@ -8,6 +8,7 @@
 #include "memferry/memory/buffer.hpp"
 #include "memferry/memory/mapping.hpp"
 #include "memferry/memory/where.hpp"
+#include "memferry/move/device.hpp"
 #include "memory/pages.hpp"
 
 namespace memferry::detail {
@@ -48,9 +49,11 @@ Source::Source(const Region& asked) : region(asked) {
   }
 }
 
-Source::Layout Source::lay_out() const {
+Source::Layout Source::lay_out(const Place& to) const {
   constexpr std::uint64_t kLine = 64, kAnyType = alignof(std::max_align_t);
   Region read = in_file.value_or(region);
+  // Staging aligns the reads for a device, and kernels want the bytes at the start of their buffer.
+  if (is_device(to)) return {std::move(read), 0, 0};
   const std::uint64_t position = key().begin;
   std::uint64_t alignment = kLine;
   if (in_file && read.size >= kPadFrom) {

@@ -53,7 +53,7 @@ struct Source {
     std::uint64_t read_at;  ///< Where `read` begins in the memory.
     std::uint64_t lead;     ///< Where they begin.
   };
-  [[nodiscard]] Layout lay_out() const;
+  [[nodiscard]] Layout lay_out(const Place& to) const;
 
   /// Where they lie now: in a file, unless that is in the page cache. It asks the kernel.
   [[nodiscard]] const Place& place() const;

@@ -5,6 +5,7 @@
 
 #include "cache/read_geometry.hpp"
 #include "memferry/memory/where.hpp"
+#include "memferry/move/device.hpp"
 #include "memferry/move/mover.hpp"
 #include "memferry/topology/machine.hpp"
 #include "memory/pages.hpp"
@@ -39,10 +40,14 @@ std::vector<std::int64_t> packed_like(const ArrayView& part) {
   return strides;
 }
 
+const Place* device_named(const std::string& name) {
+  return !name.empty() && is_device(find_place(name)) ? &find_place(name) : nullptr;
+}
+
 const Place& place_of_tiles(const std::string& name) {
-  const Place& place = find_place(name.empty() ? "local" : name);
+  const Place& place = find_place(name.empty() || device_named(name) != nullptr ? "local" : name);
   if (!place.addressable)
-    throw Error::invalid("tiles cannot go to " + place.name + "; name a place in memory");
+    throw Error::invalid("tiles cannot go to " + place.name + "; name a place in memory, or a device");
   return place;
 }
 
@@ -54,7 +59,7 @@ ArrayView rows_of(const ArrayView& array, Rows rows) {
   if (!array.rows.empty()) {
     const auto numbers = std::span(array.rows).subspan(rows.start, rows.count());
     part.rows.assign(numbers.begin(), numbers.end());
-  } else if (part.size_bytes() != 0) {
+  } else if (part.data != nullptr && part.size_bytes() != 0) {
     part.data += static_cast<std::int64_t>(rows.start) * array.strides[0];
   }
   return part;
@@ -62,9 +67,10 @@ ArrayView rows_of(const ArrayView& array, Rows rows) {
 
 TileSource::TileSource(ArrayView array, const StreamOptions& options, std::optional<PackedSource> packed)
     : array_(std::move(array)),
+      device_(device_named(options.to)),
       place_(place_of_tiles(options.to)),
       mover_(options.mover != nullptr ? *options.mover : Mover::shared()),
-      place_is_binding_(!options.to.empty() && options.to != "fast"),
+      place_is_binding_(!options.to.empty() && options.to != "fast" && device_ == nullptr),
       gathers_(std::holds_alternative<std::vector<std::uint64_t>>(options.order)),
       reorders_(!std::holds_alternative<std::monostate>(options.order)),
       packed_(std::move(packed)) {
@@ -73,7 +79,7 @@ TileSource::TileSource(ArrayView array, const StreamOptions& options, std::optio
   if (packed_) return;
   mapping_ = FileMapping::find(array_.hull(), writes_back() ? File::Access::read_write : File::Access::read);
   const Place& home = place_when_resident();
-  if (!options.to.empty()) advice_ = mover_.advise(place_, home);
+  if (!options.to.empty() && device_ == nullptr) advice_ = mover_.advise(place_, home);
   must_copy_ = always_copies_ || (place_is_binding_ && &home != &place_);
   if (!mapping_) return;
   alignment_ = direct_alignment(mapping_->file());
@@ -87,8 +93,14 @@ const Place& TileSource::place_when_resident() const {
 }
 
 std::string TileSource::explain(std::optional<unsigned> threads) const {
-  if (packed_) return "tiles are decoded from " + packed_->name() + " into " + place_.name;
+  if (packed_)
+    return "tiles are decoded from " + packed_->name() + " into " +
+           (device_ != nullptr ? *device_ : place_).name;
   std::string text;
+  if (device_ != nullptr) {
+    text = "tiles are copied to " + device_->name + " through pinned buffers";
+    return mapping_ ? text + ", into which cold ones are read from " + mapping_->file().name() : text;
+  }
   if (mapping_) {
     text = "cold tiles are read from " + mapping_->file().name() + " into " + place_.name +
            " by the file engine; resident ones ";
@@ -105,6 +117,12 @@ std::string TileSource::explain(std::optional<unsigned> threads) const {
 }
 
 TileSource::Cost TileSource::cost(std::uint64_t row_count) const {
+  const Cost on_host = cost_on_host(row_count);
+  if (device_ == nullptr || on_host.memory == 0) return on_host;
+  return cost_on_device(rows_of(array_, {0, row_count}), on_host);
+}
+
+TileSource::Cost TileSource::cost_on_host(std::uint64_t row_count) const {
   ArrayView part = rows_of(array_, {0, row_count});
   const std::uint64_t bytes = part.size_bytes();
   if (bytes == 0) return {};
@@ -158,6 +176,12 @@ bool TileSource::should_read_file(const ArrayView& part, const ReadGeometry& geo
 
 TileSource::Loaded TileSource::load(ArrayView part, std::optional<unsigned> threads,
                                     StreamStats& stats) const {
+  if (device_ != nullptr) return load_to_device(std::move(part), threads.value_or(0), stats);
+  return load_to_host(std::move(part), threads, stats);
+}
+
+TileSource::Loaded TileSource::load_to_host(ArrayView part, std::optional<unsigned> threads,
+                                            StreamStats& stats) const {
   const std::uint64_t bytes = part.size_bytes();
   if (bytes == 0) {
     part.rows.clear();
@@ -183,11 +207,17 @@ TileSource::Loaded TileSource::decode(ArrayView part, Rows rows, StreamStats& st
   const std::uint64_t bytes = part.size_bytes();
   if (bytes == 0) return load(std::move(part), {}, stats);
   stats.bytes_decoded += bytes;
+  if (device_ != nullptr && decodes_in_c_order(part)) {
+    Loaded loaded = room_on_device(part);
+    loaded.ticket = packed_->load(loaded.on_device, rows, part.rows);
+    return loaded;
+  }
   const Buffer buffer(place_, bytes);
   ArrayView tile{buffer.data(), part.item_size,       part.shape, packed_->strides_of_tile(rows.count()),
                  false,         buffer.region().owner};
   Ticket ticket = packed_->load(buffer.region(), rows, part.rows);
-  return {std::move(part), std::move(tile), std::move(ticket)};
+  Loaded on_host{std::move(part), std::move(tile), std::move(ticket)};
+  return device_ != nullptr ? upload(std::move(on_host), 0) : std::move(on_host);
 }
 
 TileSource::Loaded TileSource::read_file(ArrayView part, const ReadGeometry& geometry) const {
@@ -222,7 +252,7 @@ TileSource::Loaded TileSource::copy_memory(ArrayView part, unsigned threads) con
 }
 
 void TileSource::check_still_there(const Loaded& loaded) const {
-  if (loaded.tile.data == loaded.part.data) require_in_file(loaded.part);
+  if (device_ == nullptr && loaded.tile.data == loaded.part.data) require_in_file(loaded.part);
 }
 
 // A store into a hole of a mapped file on a full disk would be SIGBUS.
@@ -237,8 +267,13 @@ void TileSource::reserve_disk_space(const ArrayView& part) const {
 }
 
 Ticket TileSource::store(const Loaded& loaded, Rows interior, unsigned threads) const {
-  const CopyOptions options{.hints = {.threads = threads, .background = advice_.has_value()}};
-  const ArrayView dst = rows_of(loaded.part, interior), src = rows_of(loaded.tile, interior);
+  if (device_ != nullptr) return store_from_device(loaded, interior, threads);
+  return store_from_host(rows_of(loaded.part, interior), rows_of(loaded.tile, interior),
+                         {.hints = {.threads = threads, .background = advice_.has_value()}});
+}
+
+Ticket TileSource::store_from_host(const ArrayView& dst, const ArrayView& src,
+                                   const CopyOptions& options) const {
   if (dst.size_bytes() == 0) return {};
   require_in_file(dst);
   if (!mapping_ || !mapping_->shared()) return mover_.copy(dst, src, options);
@@ -254,7 +289,7 @@ Ticket TileSource::store(const Loaded& loaded, Rows interior, unsigned threads) 
     transfers[run] = {mapping_->file().region(mapping_->extent_of({dst.data + offsets.dst, layout.run})),
                       Region::of(std::span(src.data + offsets.src, layout.run), src.owner)};
   }
-  return mover_.copy(std::move(transfers));
+  return mover_.copy(std::move(transfers), {.after = options.after});
 }
 
 }  // namespace memferry

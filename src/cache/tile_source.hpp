@@ -21,6 +21,10 @@ class TileSource {
     ArrayView part;  ///< The rows in the source.
     ArrayView tile;  ///< The same rows where the consumer sees them, once `ticket` is done.
     Ticket ticket;
+
+    /// For a tile on a device: its bytes. `tile` then has no data, and its owner is the consumer's.
+    Region on_device;
+    std::vector<Ticket> earlier;  ///< The copies that `ticket` follows.
   };
 
   /// What a tile of some number of rows costs.
@@ -35,6 +39,13 @@ class TileSource {
   [[nodiscard]] const ArrayView& array() const noexcept { return array_; }
   [[nodiscard]] bool writes_back() const noexcept { return array_.writable; }
   [[nodiscard]] Cost cost(std::uint64_t row_count) const;
+
+  /// The place of its tiles if that is a device, or null.
+  [[nodiscard]] const Place* device() const noexcept { return device_; }
+  [[nodiscard]] static Region rows_on_device(const Loaded& loaded, Rows rows);
+
+  /// Whether a tile is given to store() when its step ends.
+  [[nodiscard]] bool stores() const noexcept { return writes_back() || device_ != nullptr; }
 
   /// Whether `other` has some of the same bytes of a file, at other addresses.
   [[nodiscard]] bool aliases(const TileSource& other) const;
@@ -58,10 +69,26 @@ class TileSource {
   /// Throws if the consumer would fault on `loaded`, because its file was cut short.
   void check_still_there(const Loaded& loaded) const;
 
-  /// Starts to write rows `interior` of a tile to where they came from.
+  /// Starts to write rows `interior` of a tile to where they came from. On a device it first waits
+  /// for the work that the consumer has queued on the tile, which is all it does without write-back.
   [[nodiscard]] Ticket store(const Loaded& loaded, Rows interior, unsigned threads) const;
 
  private:
+  [[nodiscard]] Cost cost_on_host(std::uint64_t row_count) const;
+  [[nodiscard]] Loaded load_to_host(ArrayView part, std::optional<unsigned> threads,
+                                    StreamStats& stats) const;
+  [[nodiscard]] Ticket store_from_host(const ArrayView& dst, const ArrayView& src,
+                                       const CopyOptions& options) const;
+
+  [[nodiscard]] Cost cost_on_device(ArrayView part, Cost on_host) const;
+  [[nodiscard]] Loaded room_on_device(const ArrayView& part) const;
+  [[nodiscard]] Loaded upload(Loaded on_host, unsigned threads) const;
+  [[nodiscard]] bool decodes_in_c_order(const ArrayView& part) const;
+  [[nodiscard]] Loaded load_to_device(ArrayView part, unsigned threads, StreamStats& stats) const;
+  [[nodiscard]] Ticket store_from_device(const Loaded& loaded, Rows interior, unsigned threads) const;
+  [[nodiscard]] std::vector<Transfer> transfers_to(const Region& tile, const ArrayView& part,
+                                                   const Layout& runs, bool as_file) const;
+
   [[nodiscard]] bool should_read_file(const ArrayView& part, const ReadGeometry& geometry) const;
   [[nodiscard]] Loaded read_file(ArrayView part, const ReadGeometry& geometry) const;
   [[nodiscard]] Loaded copy_memory(ArrayView part, unsigned threads) const;
@@ -70,7 +97,8 @@ class TileSource {
   void reserve_disk_space(const ArrayView& part) const;
 
   ArrayView array_;
-  const Place& place_;
+  const Place* device_;
+  const Place& place_;  // Of tiles in host memory, which for a device are on their way there.
   Mover& mover_;
   bool place_is_binding_;
   std::optional<Advice> advice_;

@@ -31,7 +31,8 @@ struct StreamOptions {
   /// 0: 256 MiB, or more if `tile` or one row needs it.
   std::uint64_t budget = 0;
 
-  /// Rows in a tile's interior. 0: about 4 MiB of them. It also splits longer runs of `order`.
+  /// Rows in a tile's interior. 0: about 4 MiB of them, or 16 MiB on a device. It also splits longer runs of
+  /// `order`.
   std::uint64_t tile = 0;
 
   /// Rows on each side, as they were before this pass. There are fewer at the ends of the array.
@@ -44,7 +45,9 @@ struct StreamOptions {
   bool copy = false;
 
   /// The place of the tiles. Empty: resident data is used where it lies, and the rest comes to "local".
-  /// With "fast", a tile stays in other memory if copying it would not pay. Any other name is obeyed.
+  /// With "fast", a tile stays in other memory if copying it would not pay. Any other name is obeyed,
+  /// a device's too. The budget then bounds the tiles there, and apart from that the host memory that they
+  /// pass.
   std::string to;
 
   Order order;
@@ -66,6 +69,10 @@ struct Step {
 
   /// Each stays valid for as long as its owner is kept.
   std::vector<ArrayView> tiles;
+
+  /// For a stream to a device: the bytes of each tile, packed in C order. `tiles` then have no `data`.
+  /// Call used_on() before queueing work on one, so that its reuse and its write-back wait for that work.
+  std::vector<Region> on_device;
 };
 
 struct StreamStats {

@@ -18,25 +18,31 @@ class Tile {
  public:
   Tile() = default;
   explicit Tile(Step step)
-      : items_(reinterpret_cast<T*>(step.tiles[0].data), step.tiles[0].shape[0]),
+      : data_(reinterpret_cast<T*>(step.tiles[0].data)),
+        size_(step.tiles[0].shape[0]),
+        on_device_(step.on_device.empty() ? Region() : std::move(step.on_device[0])),
         rows_(step.rows),
         halo_before_(step.halo_before),
         writable_(step.tiles[0].writable),
         owner_(std::move(step.tiles[0].owner)) {}
 
-  [[nodiscard]] const T* data() const noexcept { return items_.data(); }
-  [[nodiscard]] std::size_t size() const noexcept { return items_.size(); }
-  [[nodiscard]] const T* begin() const noexcept { return data(); }
-  [[nodiscard]] const T* end() const noexcept { return data() + size(); }
-  const T& operator[](std::size_t index) const noexcept { return items_[index]; }
+  [[nodiscard]] const T* data() const { return items().data(); }
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  [[nodiscard]] const T* begin() const { return data(); }
+  [[nodiscard]] const T* end() const { return data() + size(); }
+  const T& operator[](std::size_t index) const noexcept { return data_[index]; }
+
+  /// Its bytes, halo included. This is how to use a tile on a device, where data() and the spans throw.
+  [[nodiscard]] Region region() const {
+    if (on_device_.place != nullptr) return on_device_;
+    return {&host_place(), data_, 0, size_ * sizeof(T), writable_, owner_};
+  }
 
   /// As Step::rows and Step::halo_before.
   [[nodiscard]] Rows rows() const noexcept { return rows_; }
   [[nodiscard]] std::size_t halo_before() const noexcept { return halo_before_; }
 
-  [[nodiscard]] std::span<const T> interior() const noexcept {
-    return items_.subspan(halo_before_, rows_.count());
-  }
+  [[nodiscard]] std::span<const T> interior() const { return items().subspan(halo_before_, rows_.count()); }
 
   [[nodiscard]] bool is_writable() const noexcept { return writable_; }
 
@@ -48,11 +54,18 @@ class Tile {
   /// As writable(), with the halo to compute in. Only the interior is written back.
   [[nodiscard]] std::span<T> writable_with_halo() const {
     if (!writable_) throw Error::invalid("this tile is read-only; stream with write_back to change it");
-    return items_;
+    return items();
   }
 
  private:
-  std::span<T> items_;
+  [[nodiscard]] std::span<T> items() const {
+    if (on_device_.place == nullptr) return {data_, size_};
+    throw Error::invalid("the CPU cannot see a tile on " + on_device_.place->name + "; use its region()");
+  }
+
+  T* data_ = nullptr;
+  std::size_t size_ = 0;
+  Region on_device_;
   Rows rows_;
   std::size_t halo_before_ = 0;
   bool writable_ = false;

@@ -30,6 +30,18 @@ StageRing& ring_for(const Ends& ends) {
   return at_source ? ends.src->parts().downloads : ends.dst->parts().uploads;
 }
 
+// Rows that are gathered from many places in the host still cross the link in one command.
+void append(std::vector<Transfer>& transfers, const Transfer& next) {
+  const auto continues = [](const Region& first, const Region& second) {
+    return first.handle == second.handle && first.offset + first.size == second.offset;
+  };
+  if (transfers.empty() || !continues(transfers.back().dst, next.dst) ||
+      !continues(transfers.back().src, next.src)) {
+    return transfers.push_back(next);
+  }
+  transfers.back().src.size = transfers.back().dst.size += next.dst.size;
+}
+
 class StagedCopy final : public StageRing::Client, public std::enable_shared_from_this<StagedCopy> {
  public:
   StagedCopy(Ends ends, Batch work, detail::Router& host, Done done)
@@ -67,11 +79,13 @@ class StagedCopy final : public StageRing::Client, public std::enable_shared_fro
     auto trip = std::make_shared<Trip>(Trip{shared_from_this(), stage});
     for (std::uint64_t used = 0; next_ < work_.transfers.size();) {
       const Transfer& transfer = work_.transfers[next_];
-      if (file_end_ != nullptr) used += ((transfer.*file_end_).offset + taken_ - used) % kFileAlignment;
+      if (file_end_ != nullptr && transfer.dst.size > kSmallCopy) {
+        used += ((transfer.*file_end_).offset + taken_ - used) % kFileAlignment;
+      }
       if (used >= stage.bytes.size) break;
       const std::uint64_t size = std::min(stage.bytes.size - used, transfer.dst.size - taken_);
-      trip->in.push_back({stage.bytes.borrow(used, size), transfer.src.borrow(taken_, size)});
-      trip->out.push_back({transfer.dst.borrow(taken_, size), stage.bytes.borrow(used, size)});
+      append(trip->in, {stage.bytes.borrow(used, size), transfer.src.borrow(taken_, size)});
+      append(trip->out, {transfer.dst.borrow(taken_, size), stage.bytes.borrow(used, size)});
       used += size;
       claimed_ += size;
       taken_ = (taken_ + size) % transfer.dst.size;
