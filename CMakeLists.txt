@@ -41,6 +41,13 @@ endfunction()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX /src/memory/malloc/)
+include(cmake/cuda.cmake)
+if(cuda_headers)
+  list(FILTER sources EXCLUDE REGEX /src/move/cuda/absent)
+else()
+  list(FILTER sources EXCLUDE REGEX /src/move/cuda/)
+  list(APPEND sources ${PROJECT_SOURCE_DIR}/src/move/cuda/absent.cpp)
+endif()
 add_library(memferry SHARED ${sources})
 unite_by_folder(memferry ${sources})
 # Highway includes these files again for each instruction set.
@@ -53,6 +60,9 @@ target_include_directories(memferry
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
   PRIVATE src)
 target_link_libraries(memferry PRIVATE PkgConfig::dependencies nlohmann_json::nlohmann_json Threads::Threads)
+find_path(opencl_headers CL/cl.h REQUIRED)
+target_include_directories(memferry SYSTEM PRIVATE ${opencl_headers} ${cuda_headers})
+target_link_libraries(memferry PRIVATE ${CMAKE_DL_LIBS})
 # mimalloc exports malloc and new too. A program finds libc first, and this puts libstdc++ first.
 find_library(mimalloc_library mimalloc REQUIRED)
 target_link_libraries(memferry PRIVATE stdc++ ${mimalloc_library})
