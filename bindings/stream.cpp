@@ -2,6 +2,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
@@ -41,8 +42,8 @@ void make_stream(ArrayStream* self, const std::vector<std::pair<nb::handle, bool
   new (self) ArrayStream(ArrayStream::of(std::move(views), std::move(options)));
 }
 
-// A tile as np.ndarray takes it: memory, offset, rows and strides.
-using TileParts = std::tuple<Memory, std::int64_t, std::uint64_t, std::vector<std::int64_t>>;
+// A tile as np.ndarray takes it: memory, offset, rows and strides. On a device the memory is a Region.
+using TileParts = std::tuple<std::variant<Memory, Region>, std::int64_t, std::uint64_t, std::vector<std::int64_t>>;
 
 std::optional<std::tuple<std::uint64_t, std::uint64_t, std::vector<TileParts>>> next_step(
     ArrayStream& stream) {
@@ -51,6 +52,10 @@ std::optional<std::tuple<std::uint64_t, std::uint64_t, std::vector<TileParts>>> 
   if (!step) return std::nullopt;
   std::vector<TileParts> tiles;
   for (ArrayView& tile : step->tiles) {
+    if (!step->on_device.empty()) {
+      tiles.emplace_back(std::move(step->on_device[tiles.size()]), 0, tile.shape[0], std::move(tile.strides));
+      continue;
+    }
     const auto hull = tile.hull();
     tiles.emplace_back(Memory{hull, tile.writable, std::move(tile.owner)},
                        hull.empty() ? 0 : tile.data - hull.data(), tile.shape[0], std::move(tile.strides));

@@ -66,7 +66,9 @@ def train_with_pyopencl() -> list[float]:
     for batch in batches():
         x, y = (tile.to_pyopencl(queue) for tile in batch)
         predict(queue, y.shape, None, error.data, x.data, y.data, weights.data, np.uint32(features))
-        descend(queue, weights.shape, None, weights.data, x.data, error.data, np.uint32(len(y)), np.float32(RATE))
+        descend(
+            queue, weights.shape, None, weights.data, x.data, error.data, np.uint32(len(y)), np.float32(RATE)
+        )
     return weights.get().tolist()
 
 

@@ -124,7 +124,9 @@ def test_a_stream_never_runs_over_a_slow_consumer(lib, folder, write_back):
     array = np.arange(40 * 4096, dtype="i4")
     result, path = lib.send(np.zeros_like(array)), save_cold(folder / "x.npy", array)
     lib.stall()
-    for position, tile in mf.stream(path, to="gpu", tile=4096, budget="256KiB", write_back=write_back).items():
+    for position, tile in mf.stream(
+        path, to="gpu", tile=4096, budget="256KiB", write_back=write_back
+    ).items():
         rows = lib.xp.from_dlpack(tile)
         result[position] = rows
         if write_back:

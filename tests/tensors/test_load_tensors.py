@@ -43,7 +43,11 @@ def write(path, header, data=b"", padding=0):
 
 
 def entry(start, stop, dtype="U8", shape=None):
-    return {"dtype": dtype, "shape": [stop - start] if shape is None else shape, "data_offsets": [start, stop]}
+    return {
+        "dtype": dtype,
+        "shape": [stop - start] if shape is None else shape,
+        "data_offsets": [start, stop],
+    }
 
 
 def write_shards(folder, shards):
@@ -86,7 +90,9 @@ def test_tensors_at_odd_offsets_come_aligned(folder, to, padding, cold):
 def test_the_rarer_dtypes_and_those_of_less_than_a_byte(folder):
     kinds = {"F8_E4M3FNUZ": [12], "F8_E5M2FNUZ": [12], "F8_E8M0": [12], "F4": [3, 8], "F6_E2M3": [2, 8]}
     kinds["F6_E3M2"] = [8, 2]
-    header = {kind: entry(12 * at, 12 * at + 12, kind, shape) for at, (kind, shape) in enumerate(kinds.items())}
+    header = {
+        kind: entry(12 * at, 12 * at + 12, kind, shape) for at, (kind, shape) in enumerate(kinds.items())
+    }
     loaded = mf.load_tensors(write(folder / "m", header, bytes(range(72))))
     assert [(str(t.dtype), t.shape) for t in loaded.values()] == [
         *[(f"float8_{name}", (12,)) for name in ("e4m3fnuz", "e5m2fnuz", "e8m0fnu")],
@@ -159,7 +165,9 @@ def test_shards_by_index_through_links_and_without_an_index(folder, to):
         path.symlink_to(f"../blobs/{number}")
     index = snapshot / "model.safetensors.index.json"
     save_file(tensors, snapshot / "consolidated.safetensors")
-    assert contents(mf.load_tensors(snapshot, to)) == contents(mf.load_tensors(index, to)) == contents(tensors)
+    assert (
+        contents(mf.load_tensors(snapshot, to)) == contents(mf.load_tensors(index, to)) == contents(tensors)
+    )
     index.unlink()
     with pytest.raises(ValueError, match="both .*1.safetensors and .*consolidated.safetensors have '1.0'"):
         mf.load_tensors(snapshot, to)
@@ -178,7 +186,10 @@ def test_only_the_shards_of_the_chosen_names_are_opened(folder):
 @pytest.mark.parametrize(
     ("index", "message"),
     [
-        *[({"weight_map": {"a": name}}, "not a file inside") for name in ("../m", "x/../../m", "", ".", "m\0")],
+        *[
+            ({"weight_map": {"a": name}}, "not a file inside")
+            for name in ("../m", "x/../../m", "", ".", "m\0")
+        ],
         ({"weight_map": {"a": "{outside}"}}, "not a file inside"),
         ({"weight_map": {"b": "m"}}, "puts 'b' in m, which has no such tensor"),
         ({"weight_map": {"a": 1}}, "needs a weight_map"),
@@ -222,7 +233,10 @@ def test_paths_that_hold_no_single_model(folder):
         ({"a": entry(8, 0, shape=[8])}, "impossible data_offsets"),
         ({"a": entry(-8, 0)}, "impossible data_offsets"),
         ({"a": entry(0, 8.0, shape=[8])}, "impossible data_offsets"),
-        *[({"a": entry(0, 8, shape=s)}, "impossible shape") for s in ([-2, -4], [True, 8], 8, [1] * 65 + [8])],
+        *[
+            ({"a": entry(0, 8, shape=s)}, "impossible shape")
+            for s in ([-2, -4], [True, 8], 8, [1] * 65 + [8])
+        ],
         ({"a": entry(0, 0, shape=[0, 2**62, 2**62])}, "impossible shape"),
         ({"a": entry(0, 8, "F128")}, "unknown dtype 'F128'"),
         ({"a": entry(0, 8, ["U8"])}, "unknown dtype"),

@@ -54,7 +54,9 @@ class Cache:
                 raise TypeError(f"{name} must be a function, not {type(policy).__name__}")
         self._on_device = is_device(place)
         if allocator is not None and is_device(place):
-            raise ValueError(f"a cache at {place} takes no allocator, since it must know when its memory is free")
+            raise ValueError(
+                f"a cache at {place} takes no allocator, since it must know when its memory is free"
+            )
         if capacity is None:
             capacity = min(_core.find_place(str(place)).capacity, _core.machine().memory) // 4
         self._policies = policies = _Policies(given, is_device(place))
@@ -114,7 +116,9 @@ class Cache:
     def _entry(self, core: _core.Entry, source: Array) -> "Entry":
         # A waiter may have to run the policies for a thread that stalled.
         cache = self if self._has_policies else None
-        return _DeviceEntry(core, source, cache, self.place) if self._on_device else Entry(core, source, cache)
+        return (
+            _DeviceEntry(core, source, cache, self.place) if self._on_device else Entry(core, source, cache)
+        )
 
     def __repr__(self) -> str:
         held, capacity = map(_core.format_size, (self.stats.bytes_held, self.capacity))

@@ -175,7 +175,9 @@ class DeviceArray:
         device = self.__dlpack_device__()
         if dl_device is not None and tuple(dl_device) != device:
             if tuple(dl_device) != (Kind.CPU, 0) or copy is False:
-                raise BufferError(f"the array is at {self.place}, and can leave only as a copy in host memory")
+                raise BufferError(
+                    f"the array is at {self.place}, and can leave only as a copy in host memory"
+                )
             return dlpack.host_capsule(self.to_numpy(), max_version, copied=True)
         stream = None if stream is None else operator.index(stream)
         if stream not in (None, -1) and (device[0] == Kind.OPENCL or stream <= 0):

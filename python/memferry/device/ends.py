@@ -85,7 +85,10 @@ def _by_dlpack(array: object) -> End:
     lent = dlpack.borrow(array, LEGACY_STREAM)
     first = lent.data + lent.offset
     end = _end(
-        lent.shape, lent.dtype, lent.strides, lambda at, size: _core.cuda_region(first + at, size, lent.capsule)
+        lent.shape,
+        lent.dtype,
+        lent.strides,
+        lambda at, size: _core.cuda_region(first + at, size, lent.capsule),
     )
     end.region.writable = lent.writable is not False
     end.earlier_work = lambda: _core.queued_work(end.region, LEGACY_STREAM)

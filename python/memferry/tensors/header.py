@@ -118,7 +118,9 @@ def _stored(name: str, entry: Any, file: _core.File, start: int) -> Stored:
     size, needed = offsets[1] - offsets[0], math.prod(shape) * bits
     if needed != 8 * size:
         amount = f"{needed} bits" if needed % 8 else f"{needed // 8} bytes"
-        raise ValueError(f"{name!r} is {kind} of shape {shape}, which is {amount}, but its offsets span {size}")
+        raise ValueError(
+            f"{name!r} is {kind} of shape {shape}, which is {amount}, but its offsets span {size}"
+        )
     if bits < 8:
         whole_rows = shape[-1] * bits % 8 == 0
         shape = [*shape[:-1], shape[-1] * bits // 8] if whole_rows else [size]

@@ -47,7 +47,9 @@ def load_tensors(
         dtype = dtype_named(tensor.dtype)
         aligned = tensor.offset % dtype.itemsize == 0
         if to is None and not copy and aligned and mappings.can_give(tensor):
-            tensors[name] = exportable(np.ndarray(tensor.shape, dtype, mappings.of(tensor.file), tensor.offset))
+            tensors[name] = exportable(
+                np.ndarray(tensor.shape, dtype, mappings.of(tensor.file), tensor.offset)
+            )
             continue
         region, transfer = _room_for(tensor, place, padded=aligned and not is_device(place))
         tensors[name] = array_over(region, tensor.shape, dtype)
@@ -80,7 +82,10 @@ def _room_for(tensor: Stored, place: Place, *, padded: bool) -> tuple[Region, Tr
     """Return memory of the tensor's own, so that it can be freed alone, and the transfer that fills it."""
     start, end = tensor.offset, tensor.offset + tensor.size
     if padded and tensor.size >= _PAD_FROM:
-        start, end = start - start % mmap.PAGESIZE, max(end, min(end + -end % mmap.PAGESIZE, tensor.file.size()))
+        start, end = (
+            start - start % mmap.PAGESIZE,
+            max(end, min(end + -end % mmap.PAGESIZE, tensor.file.size())),
+        )
     room = Region.allocate(place, end - start)
     return room.slice(tensor.offset - start, tensor.size), (room, tensor.file.region(start, end - start))
 

@@ -65,7 +65,9 @@ def _merged(folder: Path) -> dict[str, Stored]:
 def _by_index(index: Path, names: Names) -> dict[str, Stored]:
     shards = _weight_map(index)
     chosen = _choose(shards, names, index)
-    headers = {shard: read_header(index.parent / shard) for shard in sorted({shards[name] for name in chosen})}
+    headers = {
+        shard: read_header(index.parent / shard) for shard in sorted({shards[name] for name in chosen})
+    }
     for name in chosen:
         if name not in headers[shards[name]]:
             raise ValueError(f"{index} puts {name!r} in {shards[name]}, which has no such tensor")

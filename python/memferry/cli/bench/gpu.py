@@ -125,7 +125,9 @@ def _file_cases(device: Device, make_kernels: Callable[[], Kernels], path: Path,
 
     def measure(title: str, effort: int) -> list[Row]:
         contenders: dict[str, Callable[[], Answer]] = {
-            "memferry": lambda: total(map(kernels.share, memferry.stream(_words(path), to=device.place)), effort),
+            "memferry": lambda: total(
+                map(kernels.share, memferry.stream(_words(path), to=device.place)), effort
+            ),
             "memferry, with no overlap": lambda: total(in_turn(), effort),
             f"np.memmap and {kernels.sender}": lambda: total(map(kernels.send, _tiles(_words(path))), effort),
             "safetensors": lambda: total(kernels.each_tensor(path), effort),

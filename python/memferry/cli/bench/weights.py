@@ -35,7 +35,9 @@ def to_host(path: Path, rounds: int) -> list[Row]:
         from safetensors.torch import load_file
 
         # It alone maps the file and copies nothing.
-        contenders["safetensors, PyTorch"] = lambda: _touch({n: t.numpy() for n, t in load_file(path).items()})
+        contenders["safetensors, PyTorch"] = lambda: _touch(
+            {n: t.numpy() for n, t in load_file(path).items()}
+        )
     contenders["limit"] = lambda: read_alone(path)
     return race("gpu", "cold weights to the host, every byte read", contenders, rounds, lambda: evict([path]))
 
@@ -53,4 +55,6 @@ def to_device(device: Device, make_kernels: Callable[[], Kernels], path: Path, r
         "safetensors": lambda: total(kernels.load_file(path)),
         "limit": lambda: read_alone(path),
     }
-    return race("gpu", f"{device.label}, cold weights, every byte read", contenders, rounds, lambda: evict([path]))
+    return race(
+        "gpu", f"{device.label}, cold weights, every byte read", contenders, rounds, lambda: evict([path])
+    )
