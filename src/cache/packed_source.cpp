@@ -8,9 +8,6 @@
 
 namespace memferry {
 
-// Weak until the packed engine defines it.
-[[gnu::weak]] Region unpacked(const Frame& frame);
-
 namespace {
 
 // What the Mover and the packed engine keep for each run in flight.
