@@ -49,7 +49,7 @@ def scratch_folder() -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: StrPath) -> Iterator[Path]:
+def replacing(path: StrPath, *, keep_mode: bool = True) -> Iterator[Path]:
     """Give a temporary path that takes the place of `path` if the block ends well, and is removed if not."""
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
@@ -59,7 +59,7 @@ def replacing(path: StrPath) -> Iterator[Path]:
     temporary = target.with_name(f".{secrets.token_hex(6)}{target.suffix}")
     try:
         yield temporary
-        if target.exists():
+        if keep_mode and target.exists():
             shutil.copymode(target, temporary)
         temporary.replace(target)
     finally:

@@ -24,7 +24,7 @@ inline void reseal(std::span<std::byte> frame, bool index_too) {
     const Tag tag = Tag::at(frame, at);
     const std::size_t size = tag.kind() >= kPageKind ? tag.block_size() : tag.block_size() & 0xFFFFFF;
     if (size > frame.size() - at - kTagSize) return;
-    const Bytes body = frame.subspan(at + kTagSize, size);
+    const auto body = frame.subspan(at + kTagSize, size);
     if (tag.kind() == kPageKind) {
       for (std::size_t i = 0; index_too && i < std::min(listed.size(), size / kTagSize); ++i)
         put(at + (i + 1) * kTagSize, listed[i]);
@@ -35,6 +35,7 @@ inline void reseal(std::span<std::byte> frame, bool index_too) {
       for (std::size_t i = 0; index_too && i < pages.size(); ++i) put(at + kTagSize + 8 * (i + 1), pages[i]);
       put(at, Tag::of_block(kEndKind, body, 0));
       if (index_too) put(at + record_size(size), at);
+      return;
     } else {
       const auto method = static_cast<Method>(tag.kind());
       listed.push_back(Tag::of_chunk({method, static_cast<std::uint8_t>(tag.form >> 8),

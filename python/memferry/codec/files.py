@@ -53,7 +53,7 @@ def open(  # noqa: A001
     `.npy` file, the frame describes its array.
     """
     if mode == "wb":
-        return _Writer(file, codec, shuffle, chunk_size, threads)
+        return Writer(file, codec, shuffle, chunk_size, threads)
     if mode != "rb":
         raise ValueError(f'mode is "rb" or "wb", not {mode!r}; for text, wrap it in io.TextIOWrapper')
     if isinstance(file, str | os.PathLike) and _is_regular(file):
@@ -73,7 +73,7 @@ def save(
     """Write `array` as a packed `.npy` file, in bounded memory. The options are those of `compress`."""
     plain = arrays.plain_array(array)
     arrays.describe(plain.dtype, plain.shape, False, 0)
-    with _Writer(file, codec, shuffle, chunk_size, threads) as writer, warnings.catch_warnings():
+    with Writer(file, codec, shuffle, chunk_size, threads) as writer, warnings.catch_warnings():
         # That is about NumPy before 1.17.
         warnings.filterwarnings("ignore", "Stored array in format")
         npy.write_array(writer, plain, allow_pickle=False)
@@ -143,14 +143,13 @@ class PipeReader(io.RawIOBase):
 
     _own: BinaryIO | None = None
 
-    def __init__(self, file: StrPath | BinaryIO, threads: int | None, name: str | None = None) -> None:
+    def __init__(self, file: StrPath | BinaryIO, threads: int | None) -> None:
         parallel = on_threads(threads)
         if isinstance(file, str | os.PathLike):
             file = self._own = builtins.open(os.path.expanduser(file), "rb")  # noqa: SIM115
-        given = name or getattr(file, "name", None)
+        given = getattr(file, "name", None)
         self.name = given if isinstance(given, str) else "the frame"
         self.array: _core.ArrayInfo | None = None
-        self.stored_size = 0
         # It takes what a pipe has, so that a slow writer's first chunks are not held up.
         self._read = getattr(file, "read1", file.read)
         self._native = _core.FrameReader(parallel, os.fsencode(self.name))
@@ -164,7 +163,6 @@ class PipeReader(io.RawIOBase):
                 self.array = self._native.finish()
                 break
             self._native.feed(stored)
-            self.stored_size += len(stored)
         return size
 
     def close(self) -> None:
@@ -173,7 +171,7 @@ class PipeReader(io.RawIOBase):
         super().close()
 
 
-class _Writer(io.BufferedIOBase):
+class Writer(io.BufferedIOBase):
     def __init__(
         self, file: StrPath | BinaryIO, codec: str, shuffle: bool | int, chunk_size: Size, threads: int | None
     ) -> None:
