@@ -31,7 +31,8 @@ class FrameWriter::State {
     const std::size_t chunks = count_of(plain, header_.chunk_size);
     const std::size_t pages = count_of(page_.size() + chunks, header_.chunks_per_page);
     const std::size_t fields = array ? 8 * (5 + array->shape.size()) + array->dtype.size() : 0;
-    return (written_ == 0 ? kHeaderSize : 0) + round_up(plain, 8) + kTagSize * (2 * chunks + page_.size() + pages) +
+    return (written_ == 0 ? kHeaderSize : 0) + round_up(plain, 8) +
+           kTagSize * (2 * chunks + page_.size() + pages) +
            record_size(8 * (1 + end_.pages.size() + pages) + fields) + kTrailerSize;
   }
 

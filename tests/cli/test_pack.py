@@ -19,7 +19,9 @@ TEXT = b"".join(b"line %d\n" % number for number in range(20_000))
 @pytest.fixture
 def run(folder):
     def run(*words, status=0, given=b"", prefix=()):
-        result = subprocess.run([*prefix, *COMMAND, *words], cwd=folder, input=given, capture_output=True, check=False)
+        result = subprocess.run(
+            [*prefix, *COMMAND, *words], cwd=folder, input=given, capture_output=True, check=False
+        )
         assert (result.returncode, result.stderr.count(b"\n")) == (status, int(status != 0)), result.stderr
         return result.stderr.decode() if status else result.stdout
 
@@ -52,7 +54,9 @@ def test_pipes(run):
     assert frame == mf.codec.compress(TEXT, "842", chunk_size=4096, shuffle=2)
     assert run("unpack", given=frame) == TEXT
     assert run("unpack", "--test", given=frame) == b""
-    assert "standard input is damaged: other bytes follow" in run("unpack", "-t", given=frame + b"x", status=1)
+    assert "standard input is damaged: other bytes follow" in run(
+        "unpack", "-t", given=frame + b"x", status=1
+    )
 
 
 def test_nothing_is_overwritten_unasked_or_by_a_failure(run, folder):
@@ -74,7 +78,9 @@ def test_nothing_is_overwritten_unasked_or_by_a_failure(run, folder):
 
 def test_a_full_disk_is_named(run, folder):
     (folder / "small").mkdir()
-    said = run("pack", "-", "small/out", given=os.urandom(2 << 20), prefix=small_disk(folder / "small"), status=1)
+    said = run(
+        "pack", "-", "small/out", given=os.urandom(2 << 20), prefix=small_disk(folder / "small"), status=1
+    )
     assert "cannot write small/out: No space left" in said
 
 

@@ -41,7 +41,8 @@ void put_word(Bytes& frame, std::size_t offset, std::uint64_t word) { std::memcp
 
 std::size_t end_record_of(const Bytes& frame) { return framing::word_at(frame, frame.size() - 16); }
 
-::testing::AssertionResult both_refuse(const Bytes& frame, std::string_view sought, std::string_view streamed) {
+::testing::AssertionResult both_refuse(const Bytes& frame, std::string_view sought,
+                                       std::string_view streamed) {
   auto result = fails(ErrorKind::io, sought, [&] { (void)decompress(frame); });
   return result ? fails(ErrorKind::io, streamed, [&] { read_as_stream(frame, 100, 1000); }) : result;
 }
@@ -60,12 +61,15 @@ TEST_P(EachCodec, AnyCutsAndThreadsGiveOneFrameThatReadsBackInAnyParts) {
     constexpr std::array kWidths = {0U, 0U, 1U, 2U, 3U, 4U, 8U, 16U, 255U};
     FrameOptions options{Codec::parse(GetParam(), kWidths[round % kWidths.size()]),
                          static_cast<std::uint32_t>(64 + 8 * (random() % 150)), 1U << random() % 6};
-    const std::size_t size = round < 3 ? round : round < 6 ? 16 * options.chunk_size + round - 4 : random() % 30000;
+    const std::size_t size = round < 3   ? round
+                             : round < 6 ? 16 * options.chunk_size + round - 4
+                                         : random() % 30000;
     const Bytes plain = mixed_bytes(size, round), frame = compress(plain, options);
     options.parallel = on_threads(1 + round % 4);
     ASSERT_TRUE(same_bytes(written_in_pieces(plain, options, random), frame)) << round;
     ASSERT_TRUE(same_bytes(decompress(frame, options.parallel), plain)) << round;
-    const Opened streamed = read_as_stream(frame, 1 + random() % 20000, 1 + random() % 20000, options.parallel);
+    const Opened streamed =
+        read_as_stream(frame, 1 + random() % 20000, 1 + random() % 20000, options.parallel);
     ASSERT_TRUE(same_bytes(streamed.plain, plain)) << round;
 
     const Frame opened(Region::of(std::span(frame)));

@@ -38,10 +38,10 @@ inline void reseal(std::span<std::byte> frame, bool index_too) {
       return;
     } else {
       const auto method = static_cast<Method>(tag.kind());
-      listed.push_back(Tag::of_chunk({method, static_cast<std::uint8_t>(tag.form >> 8),
-                                      static_cast<std::uint32_t>(tag.form >> 40),
-                                      static_cast<std::uint32_t>(size), checksum_of(method, body)},
-                                     number++));
+      listed.push_back(Tag::of_chunk(
+          {method, static_cast<std::uint8_t>(tag.form >> 8), static_cast<std::uint32_t>(tag.form >> 40),
+           static_cast<std::uint32_t>(size), checksum_of(method, body)},
+          number++));
       put(at, listed.back());
     }
     at += record_size(size);

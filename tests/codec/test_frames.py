@@ -20,7 +20,9 @@ from memferry import _core
 
 SAMPLES = Path(__file__).parent / "frames"
 RECORD = np.dtype([("id", "<i4"), ("π", ">f8", (2,)), ("tag", [("a", "S3"), ("b", "?")])], align=True)
-PLAIN = b"".join(b"%d ferries, " % (n * n % 97) for n in range(70)) + bytes(n**3 % 257 % 256 for n in range(500))
+PLAIN = b"".join(b"%d ferries, " % (n * n % 97) for n in range(70)) + bytes(
+    n**3 % 257 % 256 for n in range(500)
+)
 
 
 def records(shape):
@@ -63,7 +65,9 @@ def read_as_specified(frame):
         kind, width, plain_size = form & 255, form >> 8 & 255, form >> 40
         size = form >> 16 if kind >= 254 else form >> 16 & 0xFFFFFF
         body = frame[at + 16 : at + 16 + size]
-        digest = int(np.bitwise_xor.reduce(np.frombuffer(body, "<u8")[-2:])) if kind == 1 else xxh3(body, size)
+        digest = (
+            int(np.bitwise_xor.reduce(np.frombuffer(body, "<u8")[-2:])) if kind == 1 else xxh3(body, size)
+        )
         number = {254: len(pages), 255: 0}.get(kind, len(chunks))
         assert seal == digest ^ xxh3(struct.pack("<QQ", form, number), 16)
         if kind == 255:
@@ -89,7 +93,9 @@ def read_as_specified(frame):
     return plain, body[8 + 8 * len(pages) :]
 
 
-@pytest.mark.parametrize("name", ["842", "842-shuffled", "lz4", "lz4-shuffled", "zstd", "zstd-shuffled", "raw"])
+@pytest.mark.parametrize(
+    "name", ["842", "842-shuffled", "lz4", "lz4-shuffled", "zstd", "zstd-shuffled", "raw"]
+)
 def test_frames_of_version_1_open(name):
     stored = (SAMPLES / f"v1-{name}.mfz").read_bytes()
     assert mf.codec.decompress(stored) == mf.codec.open(io.BytesIO(stored)).read() == PLAIN
@@ -134,8 +140,22 @@ def test_a_frame_is_indexed_as_its_array_is(array):
     at = np.s_
     mask = np.arange(len(array) if array.ndim else 1) % 3 == 0
     for index in (
-        *(3, -1, 10**6, (), ..., None, [], [5, 1, 5, -2], [[1, 2], [7, 0]], mask, True, (3, 0), ([1, 2], [2, 0])),
-        *(at[:], at[2:17], at[9:2], at[::-3], at[5:10**9:7], at[1:5, -1], at[..., 0], at[4, None, ::2]),
+        *(
+            3,
+            -1,
+            10**6,
+            (),
+            ...,
+            None,
+            [],
+            [5, 1, 5, -2],
+            [[1, 2], [7, 0]],
+            mask,
+            True,
+            (3, 0),
+            ([1, 2], [2, 0]),
+        ),
+        *(at[:], at[2:17], at[9:2], at[::-3], at[5 : 10**9 : 7], at[1:5, -1], at[..., 0], at[4, None, ::2]),
     ):
         try:
             want = array[index]
@@ -181,7 +201,9 @@ def test_a_failed_write_leaves_the_old_file_and_no_frame_that_seems_whole(folder
         mf.codec.open(io.BytesIO(pipe.getvalue())).read()
 
 
-@pytest.mark.parametrize("dtype", [b"|O", b"<f4", b"(2,)f4", b"[" * 5000, b"[('a', '|O')]", b"\xff", b"[exit()]"])
+@pytest.mark.parametrize(
+    "dtype", [b"|O", b"<f4", b"(2,)f4", b"[" * 5000, b"[('a', '|O')]", b"\xff", b"[exit()]"]
+)
 def test_a_lying_dtype_is_refused_and_the_bytes_stay_readable(dtype):
     writer = _core.FrameWriter("lz4", 0, 64, _core.on_threads(1))
     frame = mf.codec.Frame(writer.finish(b"A" * 16, _core.ArrayInfo(dtype, 8, [2], False, 0)))

@@ -120,10 +120,14 @@ def writing(path: str, source: Input, force: bool) -> Iterator[Output]:
 def _new_file(path: str, source: Input) -> Iterator[Output]:
     """It gets the mode and the times of a named input, and is private until then."""
     origin = source.status if source.descriptor != 0 and stat.S_ISREG(source.status.st_mode) else None
-    mode = origin.st_mode & 0o777 if origin else os.stat(path).st_mode & 0o777 if os.path.exists(path) else None
+    mode = (
+        origin.st_mode & 0o777 if origin else os.stat(path).st_mode & 0o777 if os.path.exists(path) else None
+    )
     with replacing(path, keep_mode=False) as temporary:
         with _saying(f"write {path}"):
-            descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600)
+            descriptor = os.open(
+                temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600
+            )
         try:
             yield Output(descriptor, path)
             with _saying(f"write {path}"):

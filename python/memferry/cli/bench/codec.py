@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from memferry.cli.bench import chart, codec_data
+from memferry.cli.bench import chart, codec_data, codec_stream
 from memferry.cli.bench.program import run_program
 from memferry.cli.bench.race import Case, Row, Settings
 
@@ -44,7 +44,11 @@ def cases(settings: Settings) -> list[Case]:
         seen.extend(rows)
         return rows
 
-    return [*(functools.partial(run, kind) for kind in codec_data.KINDS), lambda: means(seen)]
+    return [
+        *(functools.partial(run, kind) for kind in codec_data.KINDS),
+        lambda: means(seen),
+        *codec_stream.cases(settings),
+    ]
 
 
 def _blosc2_library() -> Path | None:
