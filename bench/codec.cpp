@@ -111,9 +111,9 @@ Contender blosc2(const std::string& path, int item_size, std::size_t size) {
           size};
 }
 
-Contender frame(const std::string& codec, std::size_t size) {
-  return {"memferry", one_by_one([codec](Bytes out, Input in) {
-            mf::FrameWriter writer({.codec = mf::Codec::parse(codec)});
+Contender frame(const std::string& who, mf::Codec codec, std::size_t size) {
+  return {who, one_by_one([codec](Bytes out, Input in) {
+            mf::FrameWriter writer({.codec = codec});
             const std::size_t written = writer.write(out, in);
             return written + writer.finish(out.subspan(written));
           }),
@@ -147,7 +147,9 @@ class Track {
         const Lap timed = lap(contender);
         const auto bytes = static_cast<double>(timed.plain.size());
         bench::print_sample(title + ", encode", contender.who, "MB/s", bytes / timed.encoding / 1e6);
-        bench::print_sample(title + ", encode", contender.who, "% size", 100 * timed.stored / bytes);
+        if (timed.plain.size() == size()) {
+          bench::print_sample(title + ", encode", contender.who, "% size", 100 * timed.stored / bytes);
+        }
         bench::print_sample(title + ", decode", contender.who, "MB/s", bytes / timed.decoding / 1e6);
       });
     }
@@ -192,17 +194,26 @@ void run(const bench::Arguments& arguments) {
 
   bench::Team team(2);
   const Contender ours = ibm842("memferry");
-  std::vector contenders{ours, ibm842_by_chunk(), reference(), lz4(), zstd()};
-  contenders.insert(contenders.begin() + 1,
-                    {"memferry, 2 threads", shared_by(team, ours.encode), shared_by(team, ours.decode)});
+  const auto item_size = static_cast<unsigned>(arguments.number("item_size"));
+  std::vector<Contender> contenders{
+      ours,
+      {"memferry, 2 threads", shared_by(team, ours.encode), shared_by(team, ours.decode)},
+      ibm842_by_chunk(),
+      reference(),
+      frame("memferry, lz4 and shuffle", {.method = mf::Method::lz4, .shuffle = item_size}, track.size()),
+      frame("memferry, auto", {.method = mf::Method::automatic, .shuffle = item_size}, track.size()),
+      lz4(),
+      zstd()};
   for (const std::string& path : arguments.texts("blosc2")) {
-    contenders.push_back(blosc2(path, static_cast<int>(arguments.number("item_size")), track.size()));
+    contenders.push_back(blosc2(path, static_cast<int>(item_size), track.size()));
   }
   track.race(kind, contenders, rounds);
 
   if (arguments.number("frames") != 0) {
-    track.race(kind + " in an lz4 frame", {frame("lz4", track.size()), lz4()}, rounds);
-    track.race(kind + " in a zstd frame", {frame("zstd", track.size()), zstd()}, rounds);
+    track.race(kind + " in an lz4 frame", {frame("memferry", {mf::Method::lz4}, track.size()), lz4()},
+               rounds);
+    track.race(kind + " in a zstd frame", {frame("memferry", {mf::Method::zstd}, track.size()), zstd()},
+               rounds);
   }
 }
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import memferry as mf
 from memferry import _core
 from memferry.cli import measure
-from memferry.cli.bench import Settings, kernels, places, report, stencil, tiers
+from memferry.cli.bench import Settings, codec, kernels, places, report, stencil, tiers
 from memferry.cli.bench.program import run_program
 from memferry.cli.bench.race import Row
 
@@ -61,6 +61,21 @@ def test_the_stencils_panels_are_times_by_workers_and_speedups_by_iterations():
             f"{who[1]}; over 1 worker in place": {1: 3, 20: 4},
         },
     }
+
+
+def test_a_packed_link_runs_at_the_pace_of_its_slowest_stage():
+    rows = rows_of("text, encode", "MB/s", {"memferry": 900, "LZ4": 300})
+    rows += rows_of("text, encode", "% size", {"memferry": 50, "LZ4": 25})
+    rows += rows_of("text, decode", "MB/s", {"memferry": 800, "LZ4": 2000})
+    lines = lines_of(codec.panels(rows))["codec: text, modelled with a core at each end", "link, MB/s"]
+    ends = {who: (points[10], points[10_000]) for who, points in lines.items()}
+    assert ends == {"not packed": (10, 10_000), "memferry, 842": (20, 800), "LZ4": (40, 300)}
+
+
+def test_the_codecs_mean_leaves_out_zeros_and_frames():
+    rates = {"zeros": 1e6, "text": 100, "keys": 400, "text in an lz4 frame": 1}
+    rows = [Row("codec", f"{kind}, decode", "memferry", rate, "MB/s", 0) for kind, rate in rates.items()]
+    assert [row.value for row in codec.means(rows)] == pytest.approx([200])
 
 
 def test_tiers_draws_every_kind_of_case(folder):

@@ -18,7 +18,14 @@ if TYPE_CHECKING:
 
 _CHUNK = 64 << 10
 _IN_FRAMES = ("text", "decimals")
-_ON_LINKS = {"memferry": "#d9480f", "LZ4": "#4263eb", "zstd -1": "#2f9e44", "Blosc2": "#9c36b5"}
+_ON_LINKS = {
+    "memferry": "#d9480f",
+    "memferry, lz4 and shuffle": "#f59f00",
+    "memferry, auto": "#f783ac",
+    "LZ4": "#4263eb",
+    "zstd -1": "#2f9e44",
+    "Blosc2": "#9c36b5",
+}
 _MEAN = "geometric mean without zeros"
 
 
@@ -80,7 +87,7 @@ def panels(rows: list[Row]) -> list[chart.Panel]:
         for who, colour in _ON_LINKS.items():
             if share := figures.get((f"{kind}, encode", who, "% size")):
                 slower_end = min(figures[f"{kind}, {way}", who, "MB/s"] for way in ("encode", "decode"))
-                label = "842" if who == "memferry" else who
+                label = "memferry, 842" if who == "memferry" else who
                 axes.loglog(links, np.minimum(links * 100 / share, slower_end), color=colour, label=label)
         axes.set(xlabel="link, MB/s", ylabel="effective MB/s")
         axes.set_title(f"codec: {kind}, modelled with a core at each end", loc="right", fontsize=10)
