@@ -133,7 +133,9 @@ class CacheCore {
       return std::string("read in place: ") + too_large(charge).what();
     }
     if (options_.copier) return text + "; by the cache's copier";
-    const Plan plan = shard->mover().plan(shard->place(), source.place(), asked.size);
+    const Plan plan = is_packed(*asked.place)
+                          ? shard->mover().plan(shard->place(), asked)
+                          : shard->mover().plan(shard->place(), source.place(), asked.size);
     return text + "; by " + (plan.engines.empty() ? "no engine" : plan.engines.front()) + ", " + plan.why;
   }
 

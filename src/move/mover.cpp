@@ -20,9 +20,10 @@ namespace {
 constexpr std::uint64_t kRecogniseFrom = 8 * MiB;
 
 std::vector<std::shared_ptr<Engine>> every_engine() {
-  const auto dsa = make_dsa_engine(), cpu = make_cpu_engine(), file = make_file_engine();
-  const DeviceEngineOptions staging{{cpu, file}};
-  return {dsa, cpu, file, make_cuda_engine(staging), make_opencl_engine(staging), make_packed_engine()};
+  const auto dsa = make_dsa_engine(), cpu = make_cpu_engine(), file = make_file_engine(),
+             packed = make_packed_engine();
+  const DeviceEngineOptions staging{{cpu, file, packed}};
+  return {dsa, cpu, file, make_cuda_engine(staging), make_opencl_engine(staging), packed};
 }
 
 struct SharedMover {
@@ -137,7 +138,12 @@ std::vector<std::string> Mover::route(const Place& dst, const Place& src) const 
 }
 
 Plan Mover::plan(const Place& dst, const Place& src, std::uint64_t bytes) const {
-  return router_->plan(dst, src, bytes);
+  return plan(dst, {.place = &src, .size = bytes});
+}
+
+Plan Mover::plan(const Place& dst, const Region& src, const Hints& hints) const {
+  if (src.place == nullptr) throw Error::invalid("a region has no place");
+  return router_->plan(dst, src, hints);
 }
 
 Advice Mover::advise(const Place& dst, const Place& src) const { return router_->advise(dst, src); }

@@ -21,23 +21,6 @@ std::pair<const Place*, const Place*> places_of(const Transfer& transfer) {
   return {transfer.dst.place, transfer.src.place};
 }
 
-// Transfers that continue each other at both ends become one.
-void join_neighbours(std::vector<Transfer>& transfers) {
-  const auto continues = [](const Region& first, const Region& next) {
-    return (first.place->addressable || first.handle == next.handle) &&
-           position_of(first) + first.size == position_of(next);
-  };
-  auto last = transfers.begin();
-  for (auto next = last + 1; next != transfers.end(); ++next) {
-    if (continues(last->dst, next->dst) && continues(last->src, next->src)) {
-      last->src.size = last->dst.size += next->dst.size;
-    } else if (++last != next) {
-      *last = std::move(*next);
-    }
-  }
-  transfers.erase(last + 1, transfers.end());
-}
-
 // The work's settings, for other transfers.
 Batch like(const Batch& work, std::vector<Transfer> transfers) {
   return {work.operation, std::move(transfers), work.fill, work.layout, work.stop, work.hints};
@@ -77,10 +60,26 @@ std::uint64_t bytes_of(const std::vector<Transfer>& transfers) {
   return bytes;
 }
 
+void join_neighbours(std::vector<Transfer>& transfers) {
+  const auto continues = [](const Region& first, const Region& next) {
+    return (first.place->addressable || first.handle == next.handle) &&
+           position_of(first) + first.size == position_of(next);
+  };
+  auto last = transfers.begin();
+  for (auto next = last + 1; next != transfers.end(); ++next) {
+    if (continues(last->dst, next->dst) && continues(last->src, next->src)) {
+      last->src.size = last->dst.size += next->dst.size;
+    } else if (++last != next) {
+      *last = std::move(*next);
+    }
+  }
+  transfers.erase(last + 1, transfers.end());
+}
+
 Error cancelled_error() { return {ErrorKind::cancelled, "the copy was cancelled"}; }
 
-Router::Router(std::vector<std::shared_ptr<Engine>> engines, Profile profile)
-    : engines_(std::move(engines)), planner_(engines_, std::move(profile)) {
+Router::Router(std::vector<std::shared_ptr<Engine>> engines, Profile profile, packed::ContestRules rules)
+    : engines_(std::move(engines)), planner_(engines_, std::move(profile)), compression_(std::move(rules)) {
   if (engines_.size() > available_.size()) throw Error::invalid("a Mover takes at most 64 engines");
   for (std::size_t i = 0; i < engines_.size(); ++i) {
     available_[i] = engines_[i]->loads_driver() || !engines_[i]->why_unavailable();
@@ -140,7 +139,13 @@ std::vector<std::size_t> Router::route(Operation operation, const Place& dst, co
   return {};
 }
 
-Plan Router::plan(const Place& dst, const Place& src, std::uint64_t bytes) const {
+Plan Router::plan(const Place& dst, const Region& src, const Hints& hints) const {
+  Plan plan = plain_plan(dst, *src.place, src.size);
+  compression_.explain(plan, dst, src, hints);
+  return plan;
+}
+
+Plan Router::plain_plan(const Place& dst, const Place& src, std::uint64_t bytes) const {
   Plan plan;
   if (const EngineSet engines = able(Operation::copy, dst, src, available_); engines.any()) {
     const Link link{planner_.pick(engines, dst, src, bytes, &plan.why), &dst, &src};
@@ -198,7 +203,13 @@ void Router::run_between_two_places(Batch work, EngineSet allowed, const Done& d
   if (work.stop.stop_requested()) return done(cancelled_error());
   const auto [dst, src] = places_of(work.transfers.front());
   try {
-    if (const EngineSet engines = able(work.operation, *dst, *src, allowed); engines.any()) {
+    // A caller who names an engine gets that engine's own way, unless they ask for more.
+    if ((allowed == available_ || work.hints.compress) && compression_.takes(work)) {
+      const auto plainly = [this, allowed](Batch part, const Done& then) {
+        run(std::move(part), allowed, then);
+      };
+      compression_.run(std::move(work), plainly, done);
+    } else if (const EngineSet engines = able(work.operation, *dst, *src, allowed); engines.any()) {
       // A small transfer is not worth a system call, and a strided one's regions are not its addresses.
       const Transfer& first = work.transfers.front();
       const bool look_up = first.dst.size >= kWatchedTransfer && work.operation != Operation::strided;

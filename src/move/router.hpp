@@ -4,6 +4,7 @@
 
 #include "memferry/move/engine.hpp"
 #include "move/job.hpp"
+#include "move/packed/compression.hpp"
 #include "move/planner.hpp"
 
 namespace memferry::detail {
@@ -11,7 +12,7 @@ namespace memferry::detail {
 /// Takes work of any size between any places to engines, and again to others when one fails.
 class Router {
  public:
-  Router(std::vector<std::shared_ptr<Engine>> engines, Profile profile);
+  Router(std::vector<std::shared_ptr<Engine>> engines, Profile profile, packed::ContestRules rules = {});
 
   /// Waits until each job that began has ended.
   ~Router();
@@ -25,7 +26,8 @@ class Router {
   [[nodiscard]] std::vector<std::size_t> route(Operation operation, const Place& dst, const Place& src,
                                                EngineSet allowed) const;
 
-  [[nodiscard]] Plan plan(const Place& dst, const Place& src, std::uint64_t bytes) const;
+  /// `src` may have only a place and a size.
+  [[nodiscard]] Plan plan(const Place& dst, const Region& src, const Hints& hints) const;
   [[nodiscard]] Advice advise(const Place& dst, const Place& src) const;
 
   /// Throws ErrorKind::unavailable unless every transfer of `work` has a route.
@@ -42,18 +44,23 @@ class Router {
   [[nodiscard]] EngineSet able(Operation operation, const Place& dst, const Place& src,
                                EngineSet allowed) const;
 
+  [[nodiscard]] Plan plain_plan(const Place& dst, const Place& src, std::uint64_t bytes) const;
   void run_between_two_places(Batch work, EngineSet allowed, const Done& done) noexcept;
   void submit(const Link& link, Batch work, EngineSet allowed, const Done& done);
 
   std::vector<std::shared_ptr<Engine>> engines_;
   EngineSet available_;
   Planner planner_;
+  mutable packed::Compression compression_;
   std::mutex mutex_;
   Condition idle_;
   std::size_t jobs_ = 0;  // Guarded by mutex_.
 };
 
 [[nodiscard]] std::uint64_t bytes_of(const std::vector<Transfer>& transfers);
+
+/// Transfers that continue each other at both ends become one. Requires at least one.
+void join_neighbours(std::vector<Transfer>& transfers);
 
 [[nodiscard]] Error cancelled_error();
 

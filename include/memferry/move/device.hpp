@@ -128,7 +128,7 @@ struct DeviceMemoryUse {
 void trim_device(const Place& device);
 
 struct DeviceEngineOptions {
-  /// The engines that fill and drain staging buffers. Empty: a cpu and a file engine of its own.
+  /// The engines that fill and drain staging buffers. Empty: a cpu, a file and a packed engine of its own.
   std::vector<std::shared_ptr<Engine>> host_engines;
 };
 

@@ -84,6 +84,10 @@ class Mover {
   /// How a copy of `bytes` would go now, and why, if the caller does not do it itself.
   [[nodiscard]] Plan plan(const Place& dst, const Place& src, std::uint64_t bytes) const;
 
+  /// The same for these bytes, since how they are packed, and the hints, decide whether they cross
+  /// compressed.
+  [[nodiscard]] Plan plan(const Place& dst, const Region& src, const Hints& hints = {}) const;
+
   /// Whether the calling thread gains if bytes at `src` are copied to `dst` before it reads them.
   [[nodiscard]] Advice advise(const Place& dst, const Place& src) const;
 

@@ -28,6 +28,8 @@ struct Plan {
   Hints hints;                       ///< Of the first engine.
   std::optional<Speed> speed;        ///< Expected of the first engine, if anything is known.
   std::string why;
+  bool compressed =
+      false;  ///< Whether the bytes cross a device's link as 842. `speed` then counts plain ones.
 };
 
 /// Whether bytes that the CPU can read where they lie should first be copied.

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "memferry/memory/file.hpp"
+#include "memferry/move/packed.hpp"
 #include "move/device/allocation.hpp"
 #include "move/device/parts.hpp"
 #include "move/device/staged_copy.hpp"
@@ -72,7 +73,7 @@ void copy_directly(const Ends& ends, const Batch& work, const Done& done) {
 }
 
 std::vector<std::shared_ptr<Engine>> host_engines(DeviceEngineOptions options) {
-  if (options.host_engines.empty()) return {make_cpu_engine(), make_file_engine()};
+  if (options.host_engines.empty()) return {make_cpu_engine(), make_file_engine(), make_packed_engine()};
   return std::move(options.host_engines);
 }
 
@@ -86,6 +87,7 @@ class DeviceEngine final : public Engine {
     if (!reaches(host_place()))
       throw Error::invalid("a device's engine needs a host engine that copies memory");
     reaches_files_ = reaches(file_place());
+    unpacks_ = reaches(packed_place());
   }
 
   [[nodiscard]] std::string_view name() const noexcept override {
@@ -108,7 +110,8 @@ class DeviceEngine final : public Engine {
       return place.addressable || is_device(place) || (reaches_files_ && place.kind == "file");
     };
     return (operation == Operation::copy || operation == Operation::fill) &&
-           ((dst.kind == kind() && reached(src)) || (src.kind == kind() && reached(dst)));
+           ((dst.kind == kind() && (reached(src) || (unpacks_ && is_packed(src)))) ||
+            (src.kind == kind() && reached(dst)));
   }
 
   // It cuts stages itself, and some drivers take only a 32-bit length in one command.
@@ -139,7 +142,7 @@ class DeviceEngine final : public Engine {
 
   const Api api_;
   detail::Router host_;
-  bool reaches_files_ = false;
+  bool reaches_files_ = false, unpacks_ = false;
 };
 
 }  // namespace

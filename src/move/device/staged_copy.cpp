@@ -117,6 +117,8 @@ class StagedCopy final : public StageRing::Client, public std::enable_shared_fro
   }
 
   void drain(const std::shared_ptr<Trip>& trip) {
+    // Pieces from all over the host that lie together on the device cross as one.
+    if (to_ != nullptr && !trip->out.empty()) detail::join_neighbours(trip->out);
     const Done next = [this, trip](const Result& result) { arrive(*trip, result); };
     if (to_ == nullptr) return on_host(std::move(trip->out), next);
     const auto enqueue = [&] {
@@ -133,7 +135,7 @@ class StagedCopy final : public StageRing::Client, public std::enable_shared_fro
   }
 
   void on_host(std::vector<Transfer> transfers, const Done& then) {
-    if (total_ > kSmallCopy || file_end_ != nullptr) {
+    if (total_ > kSmallCopy || file_end_ != nullptr || !transfers.front().src.place->addressable) {
       return host_.run({.transfers = std::move(transfers), .hints = work_.hints}, host_.choose({}), then);
     }
     for (const auto& [dst, src] : transfers) std::memcpy(dst.address(), src.address(), dst.size);

@@ -39,7 +39,8 @@ class PackedBytes {
   /// The chunks that hold some of `plain` now, in order. It may wait for a disk.
   [[nodiscard]] virtual std::vector<StoredChunk> chunks(Extent plain) const = 0;
 
-  /// About how many bytes would cross a link for each plain one, if a device decoded all that it can.
+  /// About how many bytes would cross a link for each plain one, if a device decoded them.
+  /// Infinite if none can.
   [[nodiscard]] virtual double ratio_for_devices() const noexcept = 0;
 };
 
@@ -49,6 +50,9 @@ class PackedBytes {
 
 /// The chunks that a step of encoding or decoding takes, so that it stays in the CPU's cache.
 inline constexpr std::size_t kChunksAtOnce = 8;
+
+/// 842, or raw for several chunks of which no sample shrinks, since noise is the slowest to encode.
+[[nodiscard]] Codec codec_for(std::span<const std::byte> plain);
 
 /// Encodes `plain`, which is up to kChunksAtOnce chunks of the default size, and calls `take` with each.
 void encode_chunks(std::span<const std::byte> plain,

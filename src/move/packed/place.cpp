@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <limits>
 
 #include "memferry/codec/frame.hpp"
 #include "memferry/memory/file.hpp"
@@ -66,7 +67,7 @@ class FrameBytes final : public PackedBytes {
   const Frame frame_;
   // Even for a frame that is only lent, since a ticket for bytes with no owner would block a worker.
   const std::shared_ptr<const void> owner_ = std::make_shared<Frame>(frame_);
-  double ratio_ = 1;
+  double ratio_ = std::numeric_limits<double>::infinity();
 };
 
 }  // namespace

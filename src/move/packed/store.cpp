@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/process.hpp"
+#include "memferry/codec/842.hpp"
 
 namespace memferry::packed {
 namespace {
@@ -53,12 +54,26 @@ std::shared_ptr<const std::byte[]> zeros(std::uint64_t size) {
 
 }  // namespace
 
+Codec codec_for(std::span<const std::byte> plain) {
+  // An index reaches back 2 KiB, so a sample must be longer to show every kind of match.
+  constexpr std::uint64_t kSample = 3 * KiB, kApart = kChunk;
+  if (plain.size() < 4 * kApart) return {};
+  std::array<std::byte, kSample - 8> room;
+  for (std::uint64_t at = kApart / 2; at + kSample <= plain.size(); at += kApart) {
+    Chunk842 sample{room, plain.subspan(at, kSample)};
+    encode842({&sample, 1});
+    if (sample.fault == Fault842::none) return {};
+  }
+  return {Method::raw};
+}
+
 void encode_chunks(std::span<const std::byte> plain,
                    const std::function<void(std::size_t, const Packing&, std::span<const std::byte>)>& take) {
   const Buffer scratch(host_place(), plain.size() <= kChunk ? kChunk : kChunksAtOnce * kChunk);
   std::array<Packing, kChunksAtOnce> packings;
   const std::size_t count = (plain.size() + kChunk - 1) / kChunk;
-  Codec{}.encode(scratch.span().first(plain.size()), plain, kChunk, std::span(packings).first(count));
+  codec_for(plain).encode(scratch.span().first(plain.size()), plain, kChunk,
+                          std::span(packings).first(count));
   for (std::size_t i = 0; i < count; ++i) {
     take(i, packings[i], scratch.span().subspan(i * kChunk, packings[i].stored_size));
   }

@@ -100,15 +100,20 @@ HELPER void find_operations(LOCAL Decoder* decoder, u32 lane, DecodeTask task) {
   decoder->stopped = ended != 0 || fault != DECODED;
 }
 
-// The cell for the 2 bytes at `position`, which is before this lane's word.
+HELPER void write_cell(LOCAL Decoder* decoder, u32 position, u32 cell) {
+  *byte_at(&decoder->recent, position) = (u8)(cell >> 8);
+  *byte_at(&decoder->recent, position + 1) = (u8)cell;
+}
+
+// The cell for the 2 earlier bytes at `position`.
 HELPER u32 cell_from(LOCAL Decoder* decoder, u32 position) {
-  if (position >= decoder->start) return LINK | (position - decoder->start) / 2;
+  if (position >= decoder->start && decoder->start % 8 == 0) return LINK | (position - decoder->start) / 2;
   return (u32)*byte_at(&decoder->recent, position) << 8 | *byte_at(&decoder->recent, position + 1);
 }
 
 // Every kind of operation takes the same path, but for which values it selects.
 HELPER void read_fields(LOCAL Decoder* decoder, u32 lane) {
-  const u32 at = decoder->start + 8 * lane, limit = at / 8 * 8;
+  const u32 at = decoder->start + 8 * lane;
   if (at >= decoder->end) return;
   const u32 code = decoder->ops[lane] % 32, fields = decoder->ops[lane] / 32;
   for (u32 i = 0; i < 4; ++i) {
@@ -121,14 +126,17 @@ HELPER void read_fields(LOCAL Decoder* decoder, u32 lane) {
     if (code == OP_REPEAT) {
       cell = cell_from(decoder, decoder->start + 8 * fields - 8 + 2 * i);
     } else if (indexed != 0) {
+      const u32 within = 2 * i & (indexed - 1), limit = (at + 2 * i - within) / 8 * 8;
       const u32 position = position_in_ring(field * indexed, indexed == 2 ? NEAR : FAR, limit);
       if (position < limit) {
-        cell = cell_from(decoder, position + (2 * i & (indexed - 1)));
+        cell = cell_from(decoder, position + within);
       } else {
         ATOMIC_MAX(&decoder->fault, (u32)BAD_INDEX);
       }
     }
     decoder->cells[0][4 * lane + i] = cell;
+    // A word that straddles two of the ring's can name its own first bytes. It is this round's only one.
+    if (at % 8 != 0) write_cell(decoder, at + 2 * i, cell);
   }
 }
 
@@ -149,8 +157,7 @@ HELPER void write_words(LOCAL Decoder* decoder, u32 lane) {
   for (u32 i = 0; i < 4; ++i) {
     u32 cell = decoder->cells[1][4 * lane + i];
     while (cell >= LINK) cell = decoder->cells[1][cell - LINK];
-    *byte_at(&decoder->recent, at + 2 * i) = (u8)(cell >> 8);
-    *byte_at(&decoder->recent, at + 2 * i + 1) = (u8)cell;
+    write_cell(decoder, at + 2 * i, cell);
   }
 }
 
