@@ -1,10 +1,15 @@
 // Regions: how Python names bytes that have no address, in a file or on a device.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
+#include "memferry/codec/frame.hpp"
 #include "memferry/move/mover.hpp"
+#include "memferry/move/packed.hpp"
 
 namespace memferry::bindings {
 namespace {
@@ -15,13 +20,14 @@ Memory visible_memory(const Region& region) {
 }
 
 Ticket copy_regions(const std::vector<std::pair<Region, Region>>& pairs, std::string_view engine,
-                    const Ticket* after) {
+                    const Ticket* after, std::optional<bool> compress) {
+  const CopyOptions options{engine, after, {.compress = compress}};
   // Only a single copy may overlap itself, and is recognised as part of a mapped file.
-  if (pairs.size() == 1) return copy(pairs[0].first, pairs[0].second, {engine, after});
+  if (pairs.size() == 1) return copy(pairs[0].first, pairs[0].second, options);
   std::vector<Transfer> transfers;
   transfers.reserve(pairs.size());
   for (const auto& [dst, src] : pairs) transfers.push_back({dst, src});
-  return Mover::shared().copy(std::move(transfers), {engine, after});
+  return Mover::shared().copy(std::move(transfers), options);
 }
 
 }  // namespace
@@ -39,7 +45,16 @@ void bind_region(nb::module_& module) {
       .def("memory", visible_memory);
 
   module.def("copy_regions", copy_regions, "pairs"_a, "engine"_a = "", "after"_a = nb::none(),
-             nb::call_guard<WithoutGil>());
+             "compress"_a = nb::none(), nb::call_guard<WithoutGil>());
+  module.def(
+      "plan_copy",
+      [](const Region& dst, const Region& src, std::optional<bool> compress) {
+        const Plan plan = Mover::shared().plan(*dst.place, src, {.compress = compress});
+        return std::tuple(plan.engines, plan.compressed, plan.why);
+      },
+      "dst"_a, "src"_a, "compress"_a.none());
+  module.def("unpacked", unpacked, "frame"_a, nb::call_guard<WithoutGil>());
+  module.def("stored_size", stored_size, "region"_a, nb::call_guard<WithoutGil>());
   module.def(
       "when_all",
       [](const nb::list& given) {

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from memferry.flow.channel import Channel
     from memferry.flow.graph import Graph, kernel
     from memferry.memory import empty, where
-    from memferry.move import copy, fill, migrate
+    from memferry.move import copy, fill, migrate, plan
+    from memferry.packed import PackedArray
     from memferry.persistent import PersistentStore, persist
     from memferry.query.duck import sql
     from memferry.query.plan import explain
@@ -34,6 +35,7 @@ __all__ = [
     "Graph",
     "Machine",
     "Migration",
+    "PackedArray",
     "PersistentStore",
     "Place",
     "Scan",
@@ -51,6 +53,7 @@ __all__ = [
     "opencl_context",
     "persist",
     "place",
+    "plan",
     "scan",
     "scan_polars",
     "sql",
@@ -67,7 +70,8 @@ _HOMES = {
     "device.array": ["DeviceArray", "opencl_context"],
     "tensors.load": ["load_tensors"],
     "persistent": ["PersistentStore", "persist"],
-    "move": ["copy", "fill", "migrate"],
+    "move": ["copy", "fill", "migrate", "plan"],
+    "packed": ["PackedArray"],
     "cache.entries": ["Cache", "Entry"],
     "cache.streams": ["Stream", "stream"],
     "flow.graph": ["Graph", "kernel"],

@@ -14,6 +14,7 @@ from memferry.base import StrPath, at_least
 from memferry.device import dlpack
 from memferry.device.array import DeviceArray
 from memferry.device.ends import End, device_end
+from memferry.packed import PackedArray
 
 Array = npt.NDArray[Any]
 
@@ -28,7 +29,7 @@ def empty(
     prefault: bool = False,
     pinned_for: str | _core.Place | None = None,
 ) -> Any:
-    """Return an uninitialised array at `place`: a NumPy array, or on a device a DeviceArray.
+    """Return an uninitialised array at `place`: a NumPy array, a DeviceArray, or a PackedArray.
 
     prefault: take its pages now.
     pinned_for: a device. The array is then host memory near it, which crosses the link without staging.
@@ -44,6 +45,8 @@ def empty(
         return array_over(_core.pinned_region(_core.find_place(str(pinned_for)), size), lengths, item)
     if is_device(place):
         return DeviceArray(_core.Region.allocate(_core.find_place(str(place)), size), lengths, item)
+    if str(place) == "packed":
+        return PackedArray(_core.Region.allocate(_core.find_place("packed"), size), lengths, item)
     return np.ndarray(lengths, item, _core.allocate(str(place), size, prefault))
 
 
@@ -69,10 +72,12 @@ def plain_layout(shape: int | Sequence[int], dtype: npt.DTypeLike) -> tuple[tupl
 def where(data: object) -> dict[str, int]:
     """Return how many of the bytes of `data` lie at each place. Untouched pages lie nowhere.
 
-    A strided array counts with its gaps, and an Arena with the free room in its pages.
+    A strided array counts with its gaps, an Arena with the free room in its pages, and a PackedArray as stored.
     """
     if isinstance(data, Arena):
         return data._native.where()
+    if isinstance(data, PackedArray):
+        return {data.place.name: data.stored_size} if data.nbytes else {}
     if (end := device_end(data)) is not None:
         return {end.region.place.name: end.region.size} if end.region.size else {}
     return _core.where(as_array(data))

@@ -10,11 +10,13 @@ from memferry import _core
 from memferry._core import Migration, Place, Ticket
 from memferry.arena import Arena
 from memferry.base import at_least
+from memferry.codec.frames import Frame
 from memferry.device.ends import End, device_end, in_turn
 from memferry.memory import Array, as_array, empty, require_plain
+from memferry.packed import PackedArray
 
 
-def copy(dst: object, src: object, *, engine: str | None = None, after: Ticket | None = None) -> Ticket:
+def copy(dst: object, src: object, *, engine: str | None = None, after: Ticket | None = None, compress: bool | None = None) -> Ticket:
     """Start to copy `src` to `dst`, which may be strided and may overlap. Nothing is cast.
 
     Arrays of one shape are copied item by item. Otherwise both must be C-contiguous and of one size.
@@ -24,6 +26,9 @@ def copy(dst: object, src: object, *, engine: str | None = None, after: Ticket |
     An end may lie on a device if it is C-contiguous: a DeviceArray, or an array of PyTorch, CuPy or pyopencl.
     The copy starts after the work that is queued on it.
 
+    An end may be a PackedArray, and the source a `codec.Frame`. `compress` says whether the bytes cross a
+    device's link compressed; by default they do only while that is measured to be faster.
+
     >>> dst = bytearray(5)
     >>> copy(dst, b"ferry").wait()
     True
@@ -31,9 +36,9 @@ def copy(dst: object, src: object, *, engine: str | None = None, after: Ticket |
     bytearray(b'ferry')
     """
     if type(dst) is not np.ndarray or type(src) is not np.ndarray:
-        ends = device_end(dst), device_end(src)
+        ends = _unseen_end(dst), _unseen_end(src)
         if any(ends):
-            return _copy_with_device(ends[0] or as_array(dst), ends[1] or as_array(src), engine, after)
+            return _copy_with_device(ends[0] or as_array(dst), ends[1] or as_array(src), engine, after, compress)
     to, source = as_array(dst), as_array(src)
     if to.shape != source.shape or to.dtype != source.dtype:
         to, source = _as_equal_bytes(to, source)
@@ -49,7 +54,7 @@ def fill(dst: object, value: int = 0, *, engine: str | None = None, after: Ticke
     """Start to set every byte of `dst` to `value`."""
     if not 0 <= value <= 255:
         raise ValueError(f"fill takes a byte from 0 to 255, not {value}")
-    if (end := device_end(dst)) is not None:
+    if (end := _unseen_end(dst)) is not None:
         _require_contiguous(end, "destination")
         return in_turn([end], after, lambda turn: _core.fill_region(end.region, value, engine or "", turn))
     to = as_array(dst)
@@ -58,6 +63,26 @@ def fill(dst: object, value: int = 0, *, engine: str | None = None, after: Ticke
         return _core.fill(to, value, engine or "", after)
     item = np.full(to.itemsize, value, np.uint8).view(to.dtype)
     return copy(to, np.broadcast_to(item, to.shape), engine=engine, after=after)
+
+
+class Plan(NamedTuple):
+    """How a copy would go."""
+
+    engines: list[str]  # One; or two, with staging between them; or none.
+    compressed: bool  # Whether it crosses a device's link as 842.
+    why: str
+
+
+def plan(dst: object, src: object, *, compress: bool | None = None) -> Plan:
+    """Return how a large `copy` between these arrays would go now, and why.
+
+    >>> plan(empty(10**6, place="packed"), np.zeros(10**6)).engines
+    ['packed']
+    """
+    to, source = (
+        end.region if (end := _unseen_end(data)) else _core.Region.of(as_array(data)) for data in (dst, src)
+    )
+    return Plan(*_core.plan_copy(to, source, compress))
 
 
 class LeftBehind(NamedTuple):
@@ -108,7 +133,19 @@ def _are_two_maps_of_one_file(one: Any, other: Any) -> bool:
     return bool(os.path.realpath(one.filename) == os.path.realpath(other.filename))
 
 
-def _copy_with_device(dst: End | Array, src: End | Array, engine: str | None, after: Ticket | None) -> Ticket:
+def _unseen_end(data: object) -> End | None:
+    """Return `data` as an end if its bytes have no addresses, being packed or on a device."""
+    if isinstance(data, PackedArray):
+        return data._end()
+    if not isinstance(data, Frame):
+        return device_end(data)
+    if data._info.fortran_order and sum(length > 1 for length in data.shape) > 1:
+        raise ValueError("the frame's array is in Fortran order; copy frame[...], or stream it")
+    region = _core.unpacked(data._native).slice(data._info.offset, data._nbytes())
+    return End(data.shape, data.dtype, region, True)
+
+
+def _copy_with_device(dst: End | Array, src: End | Array, engine: str | None, after: Ticket | None, compress: bool | None) -> Ticket:
     _require_match(dst, src)
     on_device = [end for end in (dst, src) if isinstance(end, End)]
     for end in on_device:
@@ -118,12 +155,12 @@ def _copy_with_device(dst: End | Array, src: End | Array, engine: str | None, af
     # A device's engine copies runs of bytes, so a strided array in host memory is packed on the way.
     if not isinstance(src, End) and not src.flags.c_contiguous:
         packed = empty(src.shape, src.dtype)
-        return _copy_with_device(dst, packed, engine, _core.copy(packed, src, "", after))
+        return _copy_with_device(dst, packed, engine, _core.copy(packed, src, "", after), compress)
     if not isinstance(dst, End) and not dst.flags.c_contiguous:
         packed = empty(dst.shape, dst.dtype)
-        return _core.copy(dst, packed, "", _copy_with_device(packed, src, engine, after))
+        return _core.copy(dst, packed, "", _copy_with_device(packed, src, engine, after, compress))
     to, source = (end.region if isinstance(end, End) else _core.Region.of(end) for end in (dst, src))
-    return in_turn(on_device, after, lambda turn: _core.copy_regions([(to, source)], engine or "", turn))
+    return in_turn(on_device, after, lambda turn: _core.copy_regions([(to, source)], engine or "", turn, compress))
 
 
 def _require_contiguous(end: End, role: str) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import memferry
 from memferry import _core
 from memferry._core import format_size
-from memferry.cli.bench import data, weights
+from memferry.cli.bench import data, gpu_packed, weights
 from memferry.cli.bench.gpu_peers import TILE_WORDS, Device, Kernels, Link, find_device
 from memferry.cli.bench.race import Answer, Case, Row, Settings, evict, race
 from memferry.memory import Array
@@ -32,6 +32,8 @@ def cases(settings: Settings) -> list[Case]:
         room = min(memferry.machine().available_memory(), _core.find_place(device.place).capacity) / 6
         largest = min(settings.scale * (128 << 20 if device.is_cpu else 2 << 30), room)
         found += [functools.partial(_copies, device, size, settings) for size in _SIZES if size <= largest]
+        packed_size = int(largest / (4 if device.is_cpu else 2))
+        found.append(functools.partial(gpu_packed.to_device, device, packed_size, settings))
         if device.kernels is None:
             _say_not_measured(f"at {device.place}: files and weights, whose peers need PyTorch with CUDA")
             continue
