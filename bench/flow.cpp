@@ -3,9 +3,11 @@
 //     who=NAME...       only these contenders, if any is given
 //     title=TEXT        follows a workload's name in its case
 //     per_mille=N       the size, as thousandths of the full one
+//     processes=N       1, or 2 that each run all of it at the same time
 //     replicas=N  threads=N  at_once=N  rounds=N
 #include "flow/on_memferry.hpp"
 #include "flow/on_threads.hpp"
+#include "flow/twin.hpp"
 #include "flow/workloads.hpp"
 #include "harness.hpp"
 
@@ -87,6 +89,7 @@ struct Case {
   Size size;
   std::size_t at_once;
   std::uint64_t expected;
+  const Twin* twin;
 };
 
 void take_sample(const Case& of, const Contender& contender) {
@@ -94,7 +97,8 @@ void take_sample(const Case& of, const Contender& contender) {
   for (Workload& work : works) of.recipe.make(work, of.size);
   // The last contender's threads may still be looking for work.
   std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  const bench::Times times = bench::timed([&] {
+  if (of.twin != nullptr) std::ignore = of.twin->meet({});
+  bench::Times times = bench::timed([&] {
     std::vector<std::jthread> others;
     for (std::size_t at = 1; at < works.size(); ++at)
       others.emplace_back([&, at] { contender.run(works[at]); });
@@ -103,14 +107,23 @@ void take_sample(const Case& of, const Contender& contender) {
   for (const Workload& work : works) {
     bench::require(work.answer() == of.expected, of.name + ": " + contender.who + " gave a wrong answer");
   }
-  const auto items = static_cast<double>(works[0].count * works.size());
+  auto items = static_cast<double>(works[0].count * works.size());
+  const bench::Times other = of.twin != nullptr ? of.twin->meet(times) : bench::Times{};
+  if (of.twin != nullptr && !of.twin->is_first()) return;
+  const double fairness = std::min(times.wall, other.wall) / std::max(times.wall, other.wall);
+  if (of.twin != nullptr) {
+    items *= 2;
+    times = {std::max(times.wall, other.wall), times.process + other.process};
+  }
   bench::print_sample(of.name, contender.who, "k/s", items / times.wall / 1e3);
   bench::print_times(of.name, contender.who, times);
   bench::print_sample(of.name, contender.who, "µs p50", works[0].latencies.quantile(0.5) * 1e6);
   bench::print_sample(of.name, contender.who, "µs p99", works[0].latencies.quantile(0.99) * 1e6);
+  if (of.twin != nullptr) bench::print_sample(of.name, contender.who, "shorter / longer run", fairness);
 }
 
 void measure(const bench::Arguments& arguments) {
+  const auto twin = arguments.number("processes") == 2 ? std::make_unique<Twin>() : nullptr;
   const Contenders contenders(arguments.number("threads"));
   const Size size{static_cast<double>(arguments.number("per_mille")) / 1000,
                   static_cast<unsigned>(arguments.number("replicas"))};
@@ -120,7 +133,7 @@ void measure(const bench::Arguments& arguments) {
     Workload plain;
     recipe->make(plain, size);
     run_plainly(plain);
-    const Case it{name + arguments.text("title"), *recipe, size, arguments.number("at_once"), plain.answer()};
+    const Case it{name + arguments.text("title"), *recipe, size, arguments.number("at_once"), plain.answer(), twin.get()};
     std::vector<std::function<void()>> turns;
     for (const Contender& contender : contenders.chosen(arguments.texts("who"))) {
       if (contender.suits(plain)) turns.emplace_back([&it, contender] { take_sample(it, contender); });

@@ -90,7 +90,7 @@ class PythonBody final : public detail::Body {
     }
   }
 
-  static void step(Body& body, void* input) noexcept {
+  static void step(detail::Callee& body, void* input) noexcept {
     auto& self = static_cast<PythonBody&>(body);
     try {
       self.call("step", {self.inputs_ == 1 ? &input : static_cast<void**>(input), self.inputs_});

@@ -27,6 +27,18 @@ if(TARGET test_malloc)
   target_compile_options(test_malloc PRIVATE -fno-builtin)
 endif()
 
+# The graph's own sources again, on a model checker's atomics. Sanitizers cannot follow its coroutines.
+if(NOT MEMFERRY_SANITIZE)
+  set(sources branch firing lane port replica rest run unwanted)
+  list(TRANSFORM sources REPLACE .+ ${PROJECT_SOURCE_DIR}/src/flow/graph/\\0.cpp)
+  add_executable(test_graph_model flow/model/graph_model_test.cpp ${sources})
+  set_target_properties(test_graph_model PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+  target_include_directories(test_graph_model PRIVATE flow/model . ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(test_graph_model PRIVATE memferry GTest::gtest_main)
+  target_compile_options(test_graph_model PRIVATE $<$<CONFIG:Release>:-O1>)
+  gtest_discover_tests(test_graph_model DISCOVERY_MODE PRE_TEST)
+endif()
+
 # These need several nodes and an NVDIMM, so all of them run in one boot of an emulated x86-64 machine.
 file(GLOB sources CONFIGURE_DEPENDS guest/*.cpp)
 add_executable(test_guest ${only_on_request} ${sources})

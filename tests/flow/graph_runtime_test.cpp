@@ -3,7 +3,6 @@
 #include <mutex>
 #include <set>
 
-#include "flow/graph/core_share.hpp"
 #include "flow/graph_support.hpp"
 #include "memferry/base/trace.hpp"
 
@@ -195,33 +194,6 @@ TEST(GraphRuntime, ThePartitionerSpreadsReplicasAndKeepsAGroupTogether) {
   EXPECT_NE(shares[0].group, shares[3].group);
   EXPECT_NE(shares[0].cores, shares[3].cores);
   EXPECT_EQ(std::set(shares[1].cores.begin(), shares[1].cores.end()).size(), 3);
-}
-
-// The clock and the waiting are both simulated, so the load on this machine plays no part.
-TEST(GraphRuntime, TwoProcessesShareTheCoresAndOneTakesThemBack) {
-  constexpr unsigned kCores = 16;
-  std::array<flow::CoreShare, 2> shares;
-  Deadline now{1h};
-  // Returns the cores that each uses on average.
-  const auto simulate = [&](std::size_t processes) {
-    constexpr int kTicks = 500;
-    std::array<double, 2> used{};
-    for (int tick = 0; tick < kTicks; ++tick, now += 10ms) {
-      const std::array threads{shares[0].allowed(kCores), processes == 2 ? shares[1].allowed(kCores) : 0};
-      const double waited = std::max(0.0, 1 - double{kCores} / (threads[0] + threads[1]));
-      for (std::size_t at = 0; at < processes; ++at) {
-        for (unsigned thread = 0; thread < threads[at]; ++thread) shares[at].observe(now, waited, kCores);
-        used[at] += threads[at] / double{kTicks};
-      }
-    }
-    return used;
-  };
-  const auto [one, other] = simulate(2);
-  EXPECT_NEAR(one, other, 2);
-  // No core is left idle, and no thread waits for more than a quarter of the time.
-  EXPECT_GE(one + other, kCores);
-  EXPECT_LE(one + other, kCores / 0.75);
-  EXPECT_GT(simulate(1)[0], kCores - 1);
 }
 
 TEST(GraphRuntime, DrawsItselfWithTrafficAndNamesEscaped) {

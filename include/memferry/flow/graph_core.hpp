@@ -19,17 +19,18 @@ class Replica;
 
 namespace memferry::detail {
 
-class Body;
+/// What a push can call: the body of a kernel, or the runtime's way to one.
+struct Callee {};
 
 /// Runs a kernel once. `input` is the message, or an array of pointers to them if there are several.
 /// The kernel may move from a message; the caller destroys it.
-using Fire = void (*)(Body& body, void* input) noexcept;
+using Fire = void (*)(Callee& body, void* input) noexcept;
 
 /// The part of an output port that every push touches.
 struct Outlet {
   void push(void* message) {
     if (++sent < fused_until.load(std::memory_order_relaxed)) [[likely]] {
-      fire(*consumer, message);
+      call(*callee, message);
     } else {
       send(message);
     }
@@ -38,15 +39,15 @@ struct Outlet {
 
   std::uint64_t sent = 0;
 
-  /// Below this count a push is a plain call of the consumer. Any thread may zero it to get attention.
+  /// Below this count a push is a plain call of `callee`. Any thread may zero it to get attention.
   std::atomic<std::uint64_t> fused_until{0};
-  Fire fire = nullptr;
-  Body* consumer = nullptr;
+  void (*call)(Callee& callee, void* message) = nullptr;
+  Callee* callee = nullptr;
   flow::Port* port = nullptr;
 };
 
 /// One replica's copy of a kernel's code and state.
-class alignas(kApart) Body {
+class alignas(kApart) Body : public Callee {
  public:
   explicit Body(Fire how) noexcept : fire(how) {}
   Body(const Body&) = delete;

@@ -66,6 +66,9 @@ class Allocator {
 
 class Schedule {
  public:
+  /// Where small messages come from one source, a graph times two ways by turns and keeps to the faster.
+  enum class Trial { none, spread, one_core };
+
   /// What is known of an edge at this moment.
   struct Edge {
     /// The time that a message takes on each side, with the kernels that run there by following it.
@@ -76,6 +79,7 @@ class Schedule {
     bool on_demand;                 ///< The consumer is `* 0`.
     bool grouped;                   ///< Both ends are in one group.
     bool in_cycle;
+    Trial trial;  ///< The way to run now.
   };
 
   virtual ~Schedule() = default;
@@ -97,7 +101,8 @@ class Schedule {
   /// Workers and queues, but a producer helps when a queue is full, and follows into `* 0` and in a group.
   [[nodiscard]] static const Schedule& mixed() noexcept;
 
-  /// As mixed(), but it follows wherever the measured work would not pay for another core, or none is free.
+  /// As mixed(), but it follows wherever the measured work would not pay for another core, or none is free,
+  /// and it heeds the trials.
   [[nodiscard]] static const Schedule& adaptive() noexcept;
 };
 

@@ -173,7 +173,7 @@ class BodyOf<F, List<Parameters...>, List<Outputs...>> final : public Body {
   using Call = CallOf<F>;
 
   // A failure must not pass through the kernel that pushed, which might catch it.
-  static void fire_once(Body& body, [[maybe_unused]] void* input) noexcept {
+  static void fire_once(Callee& body, [[maybe_unused]] void* input) noexcept {
     auto& self = static_cast<BodyOf&>(body);
     try {
       if constexpr (sizeof...(Parameters) == 1) {

@@ -12,7 +12,7 @@ constexpr auto kPresumedCost = std::chrono::microseconds(100);
 constexpr auto kWorthOwnReplica = std::chrono::microseconds(5), kLongestRun = std::chrono::microseconds(30);
 
 // Producers that do next to nothing but feed one consumer are faster in turns than side by side.
-constexpr Duration kNextToNothing{120}, kStandBack{10'000};
+constexpr Duration kNextToNothing{120}, kLongestPause{10'000}, kLongestStandBack{160'000};
 
 // About what a queue adds to each side. Counted as work, it would make queueing look worth while.
 constexpr Duration kQueueingCost{50};
@@ -32,6 +32,8 @@ Branch::Branch(Replica& producer, const Plan::Edge& of, const Schedule::Edge& fa
       producer_(producer),
       facts_(facts),
       current_(of.route == Plan::Route::any ? producer.index % lanes.size() : 0) {
+  const Plan::Node& consumer = lanes[0]->consumer.node;
+  merges_ = !facts.in_cycle && consumer.inputs.size() == 1 && (facts.producers > 1 || consumer.edges_in.size() > 1);
   const bool has_siblings = lanes.size() > 1 || (producer.node.edges_out.size() > 1 && !facts.in_cycle);
   if (has_siblings) facts_.downstream = kPresumedCost;
 }
@@ -74,13 +76,19 @@ bool Branch::deliver_to_one_of(std::span<Lane* const> choice, void* message) {
   if (lane->consumer.node.role == Plan::Role::collector && edge.input + 1 < lane->consumer.inlets.size()) {
     return false;
   }
-  lane->consumer.announce(may_follow(*lane));
-  if (may_follow(*lane) && !facts_.in_cycle && facts_.upstream < kNextToNothing &&
-      lane->consumer.inlets.size() == 1) {
-    producer_.run.executor.pause(kStandBack);
-    producer_.stalled += kStandBack;
-  }
+  lane->consumer.announce(follower(*lane));
+  if (merges_ && may_follow(*lane) && facts_.upstream < kNextToNothing) stand_back();
   return false;
+}
+
+// Turns grow longer while producers keep meeting, since each change of turn moves the consumer's state.
+void Branch::stand_back() {
+  Executor& executor = producer_.run.executor;
+  const bool again = executor.now() - stood_back_ < kLongestStandBack * 4;
+  stand_back_ = again ? std::min(stand_back_ * 2, kLongestStandBack) : kLongestPause;
+  for (Duration stood{}; stood < stand_back_; stood += kLongestPause) executor.pause(kLongestPause);
+  producer_.stalled += stand_back_;
+  stood_back_ = executor.now();
 }
 
 Lane* Branch::with_room(std::span<Lane* const> choice) noexcept {
@@ -103,16 +111,15 @@ Lane* Branch::with_room(std::span<Lane* const> choice) noexcept {
   return idle != nullptr ? idle : find(current_ + 1, has_room);
 }
 
-// Returns null if the consumer has ended, and so the message is dropped.
+// Returns null if the message is to be dropped, as when the consumer has ended.
 Lane* Branch::wait_for_room(std::span<Lane* const> choice) {
   Run& run = producer_.run;
   const Deadline began = run.executor.now();
   bool slept = false;
   Lane* lane = nullptr;
-  while (lane == nullptr && !choice[0]->consumer.has_ended()) {
-    producer_.check_wanted();
-    const auto help = [](Lane* full) { return full->nestable && full->consumer.help(full->window); };
-    if (!run.helps || !run.may_borrow || std::ranges::none_of(choice, help)) {
+  while (lane == nullptr && !choice[0]->consumer.has_ended() && producer_.may_send()) {
+    const auto help = [](Lane* full) { return full->nestable && full->consumer.help(*full); };
+    if (!run.helps || !producer_.may_borrow() || std::ranges::none_of(choice, help)) {
       sleep_until_room(choice, run.executor.now());
       slept = true;
     }
@@ -127,7 +134,7 @@ Lane* Branch::wait_for_room(std::span<Lane* const> choice) {
 void Branch::sleep_until_room(std::span<Lane* const> choice, Deadline since) {
   for (Lane* lane : choice) lane->producer_waits.store(true);
   if (std::ranges::none_of(choice, &Lane::has_room) && !choice[0]->consumer.has_ended()) {
-    producer_.sleep_until_room();
+    producer_.run.sleep(choice[0]->room_bell);
   }
   for (Lane* lane : choice) lane->producer_waits.store(false, std::memory_order_relaxed);
   const Deadline now = producer_.run.executor.now();
@@ -149,9 +156,10 @@ void Branch::decide(Duration period) {
   facts_.upstream = was_followed ? period - facts_.downstream : without_queueing(period);
   facts_.cores = run.executor.cores();
   facts_.core_at_hand = (!follow_ && queued_ && !consumer.is_idle()) || run.executor.has_idle_core();
+  facts_.trial = producer_.piece.way.load(std::memory_order_relaxed);
   queued_ = false;
 
-  follow_ = run.may_borrow && run.schedule.follows(facts_);
+  follow_ = producer_.may_borrow() && run.schedule.follows(facts_);
   const bool routed = lanes.size() > 1 && edge.route != Plan::Route::any;
   usual_ = !routed && may_follow(*lanes[current_]) ? lanes[current_] : nullptr;
   if (lanes[0]->streams.load(std::memory_order_relaxed) != follow_) return;
@@ -163,15 +171,14 @@ void Branch::sample(Duration time) noexcept {
 }
 
 Replica* Branch::fuse(detail::Outlet& outlet) noexcept {
-  Lane& lane = *lanes[current_];
   // Over a feedback edge, the consumer would be held by one that it holds.
-  const bool may = &lane == usual_ && producer_.run.may_borrow && !edge.is_feedback();
-  return may && lane.consumer.lend_to(outlet) ? &lane.consumer : nullptr;
+  const bool may = producer_.may_borrow() && !edge.is_feedback();
+  return may && usual_->consumer.lend_to(producer_, outlet) ? &usual_->consumer : nullptr;
 }
 
 void Branch::close() {
   for (Lane* lane : lanes) {
-    if (lane->close()) lane->consumer.announce(may_follow(*lane));
+    if (lane->close()) lane->consumer.announce(follower(*lane));
   }
 }
 

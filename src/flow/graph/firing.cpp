@@ -9,66 +9,73 @@ void detail::Body::fail() noexcept { replica->fail(); }
 
 namespace flow {
 
+bool Replica::may_borrow() const noexcept { return piece.may_borrow.load(std::memory_order_relaxed); }
+
+bool Replica::must_leave() const noexcept {
+  return run.is_stopping() || turned_away_ || (is_borrowed() && !may_borrow());
+}
+
 Replica::Progress Replica::drain(std::uint64_t& budget) {
-  if (borrowed_ && !run.may_borrow) return Progress::more;
-  if (!begun_ && !run.is_stopping()) begin();
+  backlog_ = true;
+  if (!begun_ && !must_leave()) begin();
   Progress progress = Progress::more;
-  while (budget != 0 && !run.is_stopping() && (progress = step()) == Progress::more) {
-    --budget;
-    if (borrowed_ && !run.may_borrow) break;
-  }
+  while (budget != 0 && !must_leave() && (progress = step()) == Progress::more) --budget;
   if (run.is_stopping()) return Progress::over;
+  if (turned_away_) progress = Progress::over;
   if (progress == Progress::over) end();
   if (progress != Progress::starved) return progress;
-  for (const auto& inlet : inlets) {
-    for (Lane* lane : inlet->lanes) {
+  for (const Inlet& inlet : inlets) {
+    for (Lane* lane : inlet.lanes) {
       if (!lane->roomy) lane->report();
     }
   }
+  backlog_ = std::ranges::any_of(inlets, &Inlet::has_backlog);
   return progress;
 }
 
 Replica::Progress Replica::step() {
-  if (inlets.size() == 1) [[likely]] {
-    Inlet& inlet = *inlets[0];
-    if (!inlet.fetch()) return inlet.exhausted ? Progress::over : Progress::starved;
-    fire(inlet.slot.data());
-    inlet.slot.clear();
-    return Progress::more;
-  }
   if (inlets.empty()) return Progress::over;
   if (collects_) return collect();
   bool complete = true;
-  for (const auto& inlet : inlets) {
-    if (inlet->fetch()) continue;
-    if (inlet->exhausted) return Progress::over;
+  for (Inlet& inlet : inlets) {
+    if (inlet.fetch()) continue;
+    if (inlet.exhausted) return Progress::over;
     complete = false;
   }
   if (!complete) return Progress::starved;
-  fire(messages_.data());
-  for (const auto& inlet : inlets) inlet->slot.clear();
+  fire_on_trays();
   return Progress::more;
+}
+
+void Replica::fire_on_trays() {
+  if (inlets.size() == 1) {
+    fire(inlets[0].tray.front());
+    return inlets[0].tray.drop_front();
+  }
+  for (std::size_t port = 0; port < inlets.size(); ++port) messages_[port] = inlets[port].tray.front();
+  fire(messages_.get());
+  for (Inlet& inlet : inlets) inlet.tray.drop_front();
 }
 
 // Passes on what one replica sent for one message, and then listens to the next, as the dealer dealt.
 Replica::Progress Replica::collect() {
-  Inlet& tags = *inlets.back();
+  Inlet& tags = inlets.back();
   const auto next_turn = [&] { turn_ = (turn_ + 1) % tags.lanes.size(); };
   for (std::size_t ended = 0; ended < tags.lanes.size(); ++ended, next_turn()) {
     const bool last_look = tags.lanes[turn_]->closed.load();
-    if (!tags.lanes[turn_]->pop(tags.slot)) {
+    if (!tags.lanes[turn_]->pop(tags.tray)) {
       if (last_look) continue;
       return Progress::starved;
     }
-    const Tag tag = *static_cast<Tag*>(tags.slot.data());
-    tags.slot.clear();
+    const Tag tag = *static_cast<Tag*>(tags.tray.front());
+    tags.tray.clear();
     if (tag == kFired) {
       next_turn();
     } else {
-      Inlet& data = *inlets[tag];
-      data.lanes[turn_]->pop(data.slot);
-      ports[tag]->push(data.slot.data());
-      data.slot.clear();
+      Inlet& data = inlets[tag];
+      data.lanes[turn_]->pop(data.tray);
+      ports[tag]->push(data.tray.front());
+      data.tray.clear();
     }
     return Progress::more;
   }
@@ -82,7 +89,7 @@ void Replica::fire(void* input) {
   fire_with_extras(input);
 }
 
-void Replica::fire_with_extras(void* input) {
+[[gnu::noinline]] void Replica::fire_with_extras(void* input) {
   if (node.role == Plan::Role::dealer) {
     if (ports.size() == 1) return ports[0]->push(input);
     for (std::size_t port = 0; port < ports.size(); ++port) ports[port]->push(messages_[port]);
@@ -120,23 +127,26 @@ void Replica::end() {
   if (run.is_stopping()) return;
   for (const auto& port : ports) port->close();
   state_.store(kEnded);
-  for (const auto& inlet : inlets) {
-    inlet->slot.clear();
-    for (Lane* lane : inlet->lanes) {
-      if (lane->producer_waits.load()) lane->producer.ring_for_room();
+  for (Inlet& inlet : inlets) {
+    inlet.tray.clear();
+    for (Lane* lane : inlet.lanes) {
+      if (lane->producer_waits.load()) run.ring(lane->room_bell);
     }
   }
   run.note_end(*this);
 }
 
-void Replica::check_wanted() {
+bool Replica::may_send() {
   if (run.is_stopping()) throw Error(ErrorKind::cancelled, "the graph has stopped");
-  if (!unwanted.load()) return;
+  if (!unwanted.load()) return true;
   turned_away_ = true;
+  // So that its holder does not just let it go, but ends it.
+  state_.store(kNews);
+  if (!body_) return false;
   throw Error(ErrorKind::cancelled, "all consumers of " + in_quotes(node.name) + " have ended");
 }
 
-void Replica::fail() noexcept {
+[[gnu::noinline]] void Replica::fail() noexcept {
   if (!turned_away_) run.fail(std::current_exception());
 }
 

@@ -19,25 +19,27 @@ std::size_t band_of(const Replica& replica) {
 
 }  // namespace
 
-Lane::Lane(Replica& from, Replica& to, Inlet& into, const Plan& plan, const Plan::Edge& of)
+Lane::Lane(Replica& from, Replica& to, Bell& room, const Plan& plan, const Plan::Edge& of)
     : producer(from),
       consumer(to),
-      inlet(into),
+      inlet(to.inlets[of.input]),
       edge(of),
+      nestable(band_of(from) == band_of(to)),
+      in_cycle(plan.in_cycle(of)),
       type(*to.node.inputs[of.input]),
-      nestable(band_of(from) == band_of(to)) {
+      room_bell(room) {
   const detail::Definition& definition = *to.node.definition;
   const auto given = to.node.role == Plan::Role::collector ? std::nullopt : definition.capacity;
   capacity = given ? definition.grow_to.value_or(*given) : kDefaultCapacity;
   // Most lanes never hold much, and fresh memory is slow to touch.
   initial = given ? *given : std::clamp<std::uint64_t>(2 * KiB / type.size, kLeastWindow, capacity);
   // Where paths part and meet again, or form a cycle, a short window could stop the graph.
-  soft = !given && !plan.in_cycle(of) && !(to.node.definition->inputs.size() > 1 && from.node.after_fork);
+  soft = !given && !in_cycle && !(to.node.definition->inputs.size() > 1 && from.node.after_fork);
   roomy = !given && !soft;
   set_window(soft ? kLeastWindow : capacity);
   inlet.lanes.push_back(this);
-  inlet.turn = inlet.lanes.size() == 1 ? SIZE_MAX : 0;
-  ++inlet.open_lanes;
+  inlet.turn = inlet.lanes.size() == 1 ? Inlet::kEndlessTurn : 0;
+  inlet.open_lanes.fetch_add(1);
 }
 
 void Lane::set_window(std::uint64_t messages) noexcept {
@@ -57,11 +59,11 @@ void Lane::adapt_window(Duration time, bool slept) noexcept {
 
 bool Lane::close() noexcept {
   if (closed.exchange(true)) return false;
-  --inlet.open_lanes;
+  inlet.open_lanes.fetch_sub(1);
   return true;
 }
 
-[[gnu::noinline]] bool Lane::pop_from_link(Slot& into) {
+[[gnu::noinline]] bool Lane::pop_from_link(Tray& into) {
   Link* from = link.load(std::memory_order_acquire);
   if (from == nullptr || !into.pop_from(*from)) return false;
   if (++consumed - taken.load(std::memory_order_relaxed) >= batch.load(std::memory_order_relaxed)) report();
@@ -71,14 +73,14 @@ bool Lane::close() noexcept {
 void Lane::report() noexcept {
   if (taken.load(std::memory_order_relaxed) == consumed) return;
   taken.store(consumed);
-  if (producer_waits.load()) producer.ring_for_room();
+  if (producer_waits.load()) producer.run.ring(room_bell);
 }
 
 std::unique_ptr<Link> Lane::make_link() const {
   return producer.run.allocator.make_link({type, capacity, initial, producer.core, consumer.core});
 }
 
-Link* Lane::open() {
+[[gnu::noinline]] Link* Lane::open() {
   Link* made = make_link().release();
   link.store(made, std::memory_order_release);
   return made;
@@ -87,10 +89,16 @@ Link* Lane::open() {
 void Lane::enlarge() {
   initial = capacity *= 2;
   std::unique_ptr<Link> larger = make_link();
-  for (Slot slot(type); slot.pop_from(*link.load()); slot.clear()) larger->push(slot.data());
+  for (Tray tray(type); tray.pop_from(*link.load()); tray.clear()) larger->push(tray.front());
   delete link.exchange(larger.release());
   set_window(capacity);
 }
+
+[[gnu::noinline]] bool Inlet::has_queued() const noexcept {
+  return std::ranges::any_of(lanes, [](const Lane* lane) { return lane->pushed.load() > lane->consumed; });
+}
+
+bool Inlet::has_backlog() const noexcept { return !tray.is_empty() && (open_lanes.load() == 0 || has_queued()); }
 
 [[gnu::noinline]] bool Inlet::fetch_from_any() {
   const bool last_look = open_lanes.load(std::memory_order_acquire) == 0;
@@ -98,9 +106,9 @@ void Lane::enlarge() {
   const std::size_t looks = lanes.size() - (turn != 0 && !last_look ? 1 : 0);
   for (std::size_t look = 0, at = current; look < looks; ++look) {
     if (++at == lanes.size()) at = 0;
-    if (!lanes[at]->pop(slot)) continue;
+    if (!lanes[at]->pop(tray)) continue;
     current = at;
-    turn = lanes.size() == 1 ? SIZE_MAX : kTurn;
+    turn = lanes.size() == 1 ? kEndlessTurn : kTurn;
     return true;
   }
   exhausted = last_look;

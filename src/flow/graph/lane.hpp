@@ -1,68 +1,27 @@
-// The way from one replica to another, and the places where messages rest outside a link.
+// The way from one replica to another.
 #pragma once
 
-#include <algorithm>
-#include <atomic>
-#include <cstring>
-#include <new>
 #include <vector>
 
+#include "flow/graph/atomics.hpp"
 #include "flow/graph/plan.hpp"
-#include "memferry/base/size.hpp"
+#include "flow/graph/tray.hpp"
 
 namespace memferry::flow {
 
-using detail::kApart;
 using Duration = std::chrono::nanoseconds;
 
-/// Room for one message, which it destroys.
-class Slot {
- public:
-  explicit Slot(const MessageType& type)
-      : type_(type), data_(::operator new(round_up(type.size, kApart), alignment())) {}
-  Slot(const Slot&) = delete;
-  ~Slot() {
-    clear();
-    ::operator delete(data_, alignment());
-  }
-
-  [[nodiscard]] void* data() const noexcept { return data_; }
-  [[nodiscard]] bool is_full() const noexcept { return full_; }
-
-  void move_from(void* message) {
-    type_.move(data_, message);
-    full_ = true;
-  }
-  void copy_from(const void* message, detail::Wiring::Copy copy) {
-    copy(data_, message);
-    full_ = true;
-  }
-  bool pop_from(Link& link) { return full_ = link.try_pop(data_); }
-
-  void clear() noexcept {
-    if (std::exchange(full_, false) && !type_.plain) type_.destroy(data_);
-  }
-
- private:
-  [[nodiscard]] std::align_val_t alignment() const noexcept {
-    return std::align_val_t{std::max(type_.alignment, kApart)};
-  }
-
-  const MessageType& type_;
-  void* data_;
-  bool full_ = false;
-};
-
+struct Bell;
 struct Inlet;
 
 /// The *window* is how many messages the producer lets wait. Where the author set no capacity it is
 /// *soft*: it follows the consumer's pace, so that large, slow messages do not pile up.
 ///
-/// The supervisor may touch anything while the graph is at rest.
-struct Lane {
+/// The supervisor may touch anything while its scope is at rest.
+struct Lane : detail::Callee {
   static constexpr std::uint64_t kDefaultCapacity = 1024, kLeastWindow = 4;
 
-  Lane(Replica& from, Replica& to, Inlet& into, const Plan& plan, const Plan::Edge& of);
+  Lane(Replica& from, Replica& to, Bell& room, const Plan& plan, const Plan::Edge& of);
   Lane(const Lane&) = delete;
   ~Lane() { delete link.load(std::memory_order_relaxed); }
 
@@ -89,7 +48,7 @@ struct Lane {
 
   // The consumer's side.
 
-  bool pop(Slot& into) {
+  bool pop(Tray& into) {
     // Where messages are followed, most looks find none. A stream is better served by the link's own lines.
     const bool may_have =
         streams.load(std::memory_order_relaxed) || pushed.load(std::memory_order_acquire) > consumed;
@@ -101,6 +60,8 @@ struct Lane {
 
   // The supervisor's.
 
+  [[nodiscard]] bool is_empty() const noexcept { return sent == consumed; }
+
   /// Moves the messages to a link of twice the capacity.
   void enlarge();
 
@@ -108,50 +69,62 @@ struct Lane {
   Replica& consumer;
   Inlet& inlet;
   const Plan::Edge& edge;
-  const MessageType& type;
   const bool nestable;  // The consumer may run on the producer's stack.
+  const bool in_cycle;
+  Atomic<bool> closed{false};
+  Atomic<bool> streams{false};  // The producer means to queue, so the consumer should expect more.
 
-  std::atomic<Link*> link{nullptr};     // Owned, and made on first use.
-  std::atomic<std::uint64_t> batch{1};  // The consumer reports after this many.
-  std::atomic<bool> closed{false};
-  std::atomic<bool> streams{false};  // The producer means to queue, so the consumer should expect more.
+  Atomic<Link*> link{nullptr};     // Owned, and made on first use.
+  Atomic<std::uint64_t> batch{1};  // The consumer reports after this many.
+  const MessageType& type;
+  Bell& room_bell;  // Where the producer sleeps while the lane is full.
 
   alignas(kApart) std::uint64_t sent = 0;
   std::uint64_t known_taken = 0, window = 0, initial, capacity;
-  std::atomic<std::uint64_t> pushed{0};  // `sent`, for the consumer.
+  Atomic<std::uint64_t> pushed{0};  // `sent`, for the consumer.
   bool soft;
 
   alignas(kApart) std::uint64_t consumed = 0;
-  std::atomic<std::uint64_t> taken{0};  // `consumed`, when last reported.
-  std::atomic<bool> producer_waits{false};
+  Atomic<std::uint64_t> taken{0};  // `consumed`, when last reported.
+  Atomic<bool> producer_waits{false};
   bool roomy;  // The window is so wide that a report can wait for a whole batch.
 
  private:
-  bool pop_from_link(Slot& into);
+  bool pop_from_link(Tray& into);
   Link* open();
   [[nodiscard]] std::unique_ptr<Link> make_link() const;
 };
 
 /// An input port of a replica. All but `open_lanes` belongs to whoever runs the replica.
-struct alignas(kApart) Inlet {
-  explicit Inlet(const MessageType& type) : slot(type) {}
+struct alignas(kCacheLine) Inlet {
+  struct Shape {
+    const MessageType& type;
+    std::uint8_t room;
+  };
+  explicit Inlet(const Shape& shape) : tray(shape.type, shape.room) {}
 
-  /// Fills the slot, if it is empty and any lane has a message. Otherwise it sets `exhausted` if none will.
+  /// Puts a message on the tray, if it is empty and any lane has one. Otherwise it sets `exhausted` if none
+  /// will.
   bool fetch() {
-    if (slot.is_full()) return true;
-    if (turn != 0 && lanes[current]->pop(slot)) return --turn, true;
+    if (!tray.is_empty()) return true;
+    if (turn != 0 && lanes[current]->pop(tray)) return --turn, true;
     if (turn > kTurn && open_lanes.load(std::memory_order_relaxed) != 0) return false;
     return fetch_from_any();
   }
 
-  /// The messages taken from one lane before the next has its turn. An only lane's turn never ends.
-  static constexpr std::size_t kTurn = 16;
+  [[nodiscard]] bool has_queued() const noexcept;
 
-  Slot slot;
+  /// Whether fetch() may have more to find than the tray holds: a message, or the end.
+  [[nodiscard]] bool has_backlog() const noexcept;
+
+  /// The messages taken from one lane before the next has its turn. An only lane's turn never ends.
+  static constexpr std::uint32_t kTurn = 16, kEndlessTurn = UINT32_MAX;
+
+  Tray tray;
   std::vector<Lane*> lanes;
-  std::size_t current = 0, turn = 0;
+  std::uint32_t current = 0, turn = 0;
+  Atomic<std::uint32_t> open_lanes{0};
   bool exhausted = false;
-  std::atomic<std::size_t> open_lanes{0};
 
  private:
   bool fetch_from_any();

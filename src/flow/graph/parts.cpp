@@ -59,13 +59,15 @@ class AdaptiveSchedule final : public MixedSchedule {
   static constexpr std::chrono::nanoseconds kWorthAQueue{125}, kWorthAWake{20'000};
 
   [[nodiscard]] bool follows(const Edge& edge) const noexcept override {
-    if (MixedSchedule::follows(edge) || edge.cores == 1) return true;
+    if (MixedSchedule::follows(edge) || edge.cores == 1 || edge.trial == Trial::one_core) return true;
     // Replicas may wait for a core, since their producer will run them when its queues fill.
     if (!edge.core_at_hand && edge.consumers <= edge.producers) return true;
     // Two sides overlap for as long as the shorter one works. Replicas also overlap with each other.
     const auto gain = edge.consumers > 1 ? edge.downstream : std::min(edge.upstream, edge.downstream);
-    // A cycle may hold one message, and then nothing overlaps.
-    if (gain < (edge.in_cycle ? kWorthAWake / 4 : kWorthAQueue)) return true;
+    // A cycle may hold one message, and then nothing overlaps. Replicas suggest more, and a trial will tell.
+    const bool may_be_serial =
+        edge.in_cycle && (edge.trial == Trial::none || edge.consumers <= edge.producers);
+    if (gain < (may_be_serial ? kWorthAWake / 4 : kWorthAQueue)) return true;
     // A side with far less to do would sleep between messages.
     return gain < kWorthAWake && gain * 4 < std::max(edge.upstream, edge.downstream);
   }

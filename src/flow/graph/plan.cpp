@@ -21,6 +21,7 @@ Plan::Plan(const Blueprint& blueprint) {
   index_edges();
   sort_and_find_cycles();
   mark_depths_and_forks();
+  mark_pieces();
 }
 
 // Returns the nodes that take the kernel's inputs and send its outputs.
@@ -138,6 +139,45 @@ void Plan::mark_depths_and_forks() {
       node.after_fork = node.after_fork || producer.after_fork;
     }
   }
+}
+
+// The nodes not yet `seen` that lie upstream of one, itself included, in order.
+std::vector<std::size_t> Plan::reach(std::size_t from, bool downstream_too, std::vector<bool>& seen) const {
+  std::vector<std::size_t> found;
+  const auto add = [&](std::size_t node) {
+    if (!seen[node]) found.push_back(node);
+    seen[node] = true;
+  };
+  add(from);
+  for (std::size_t next = 0; next != found.size();) {
+    const Node& node = nodes[found[next++]];
+    for (const std::size_t edge : node.edges_in) add(edges[edge].from);
+    if (!downstream_too) continue;
+    for (const std::size_t edge : node.edges_out) add(edges[edge].to);
+  }
+  std::ranges::sort(found);
+  return found;
+}
+
+void Plan::mark_pieces() {
+  std::vector<bool> seen(nodes.size());
+  for (std::size_t at = 0; at < nodes.size(); ++at) {
+    if (seen[at]) continue;
+    for (const std::size_t node : reach(at, true, seen)) nodes[node].piece = pieces;
+    ++pieces;
+  }
+}
+
+std::vector<std::vector<std::size_t>> Plan::scopes() const {
+  std::vector<std::vector<std::size_t>> all(pieces);
+  for (std::size_t at = 0; at < nodes.size(); ++at) all[nodes[at].piece].push_back(at);
+  for (std::size_t at = 0; at < nodes.size(); ++at) {
+    if (nodes[at].cycle != at) continue;
+    std::vector<bool> seen(nodes.size());
+    std::vector<std::size_t> before = reach(at, false, seen);
+    if (before.size() < all[nodes[at].piece].size()) all.push_back(std::move(before));
+  }
+  return all;
 }
 
 GraphShape Plan::shape() const {

@@ -29,6 +29,7 @@ struct Plan {
     std::optional<std::size_t> cycle;  // The first node of the cycle that it is in.
     std::size_t depth = 0;             // Bounds the replicas that can be running beneath it on a stack.
     bool after_fork = false;           // Its messages may reach one node by two paths.
+    std::size_t piece = 0;             // Nodes that any edges join have the same.
     std::vector<std::size_t> edges_in, edges_out;
   };
 
@@ -50,9 +51,13 @@ struct Plan {
 
   [[nodiscard]] GraphShape shape() const;
 
+  /// The nodes of each piece, and of each cycle with all that comes before it if that is less than a piece.
+  [[nodiscard]] std::vector<std::vector<std::size_t>> scopes() const;
+
   /// Producers come before consumers, except over feedback edges. The nodes of a cycle are neighbours.
   std::vector<Node> nodes;
   std::vector<Edge> edges;
+  std::size_t pieces = 0;
 
  private:
   std::pair<std::size_t, std::size_t> add_kernel(const Blueprint& blueprint, std::size_t kernel);
@@ -60,6 +65,9 @@ struct Plan {
   [[nodiscard]] std::vector<std::size_t> upstream_first() const;
   void sort_and_find_cycles();
   void mark_depths_and_forks();
+  void mark_pieces();
+  [[nodiscard]] std::vector<std::size_t> reach(std::size_t from, bool downstream_too,
+                                               std::vector<bool>& seen) const;
 };
 
 }  // namespace memferry::flow

@@ -9,7 +9,8 @@ void detail::Outlet::send(void* message) { port->send(message); }
 namespace flow {
 namespace {
 
-constexpr std::uint64_t kLongestStride = 1024;
+constexpr std::uint64_t kLongestStride = 1024, kStrideAfterChange = 32;
+constexpr Duration kDwarfsAReview{3000};
 
 }  // namespace
 
@@ -36,17 +37,32 @@ void Port::send(void* message) {
   }
 }
 
+// One frame for each hop, since a CPU foresees only a few dozen returns.
+[[gnu::flatten]] void Port::follow(detail::Callee& usual, void* message) {
+  auto& lane = static_cast<Lane&>(usual);
+  try {
+    if (!lane.consumer.take_directly(lane, message)) lane.producer.ports[lane.edge.output]->route(message);
+  } catch (...) {
+    lane.producer.fail();
+    throw;
+  }
+}
+
+[[gnu::noinline]] void Port::route(void* message) {
+  only_->route(message);
+  outlet_.callee = only_->usual();
+}
+
 void Port::deliver(void* message, bool timed) {
   for (Branch& branch : branches) {
     void* sent = message;
     if (&branch != &branches.back()) {
       if (!copy_) copy_.emplace(branch.lanes[0]->type);
       copy_->copy_from(message, branch.edge.copy);
-      sent = copy_->data();
+      sent = copy_->front();
     }
     if (timed) [[unlikely]] {
-      const Deadline began = owner_.run.executor.now();
-      if (branch.deliver(sent)) branch.sample(owner_.run.executor.now() - began);
+      deliver_and_time(branch, sent);
     } else {
       branch.deliver(sent);
     }
@@ -55,14 +71,25 @@ void Port::deliver(void* message, bool timed) {
   if (tagged_) owner_.ports.back()->push_tag(number_);
 }
 
+// A sample counts neither the reading of the clock, nor at all if much of it went on later ports' reviews.
+void Port::deliver_and_time(Branch& branch, void* message) {
+  const Executor& executor = owner_.run.executor;
+  owner_.reviews_above = 0;
+  const Deadline before = executor.now(), began = executor.now();
+  if (!branch.deliver(message)) return;
+  const Duration time = std::max(executor.now() - began - (began - before), Duration(1));
+  if (time > kDwarfsAReview * owner_.reviews_above) branch.sample(time);
+}
+
 [[gnu::noinline]] void Port::review(void* message) {
   Run& run = owner_.run;
   unfuse();
   // A message that is turned away was not sent.
   --outlet_.sent;
-  owner_.check_wanted();
+  if (!owner_.may_send()) return;
   ++outlet_.sent;
   owner_.end_span();
+  owner_.count_review();
 
   const Deadline now = run.executor.now();
   const auto count = static_cast<Duration::rep>(outlet_.sent - sent_at_review_);
@@ -71,22 +98,41 @@ void Port::deliver(void* message, bool timed) {
   sent_at_review_ = outlet_.sent;
   reviewed_ = now;
   stalled_at_review_ = owner_.stalled;
+  Trial* trial = owner_.piece.trial_at(*this);
+  if (trial != nullptr) report_to(*trial, now);
   for (Branch& branch : branches) branch.decide(period);
   deliver(message, true);
   owner_.end_slice_if_due(run.executor.now());
 
-  stride_ = std::clamp<std::uint64_t>(run.between_reviews / period, 1, std::min(stride_ * 2, kLongestStride));
+  const Duration between = trial != nullptr ? Trial::kBetweenReports : run.between_reviews;
+  stride_ = std::clamp<std::uint64_t>(between / period, 1, std::min(stride_ * 2, kLongestStride));
   // The ports of a chain must not review the same message, or each would time the others' reviews.
   jitter_ = jitter_ * 1664525 + 1013904223;
   const std::uint64_t next = run.tracing ? 0 : outlet_.sent + stride_ - (jitter_ >> 16) % (stride_ / 2 + 1);
-  if (branches.size() == 1 && !tagged_) {
-    only_ = branches.data();
-    fused_ = only_->fuse(outlet_);
-  }
   review_at_.store(next);
-  if (fused_ != nullptr) outlet_.fused_until.store(next);
+  if (branches.size() == 1 && !tagged_) only_ = branches.data();
+  if (only_ != nullptr && only_->usual() != nullptr) {
+    outlet_.call = follow;
+    outlet_.callee = only_->usual();
+    fused_ = only_->fuse(outlet_);
+    outlet_.fused_until.store(next);
+  }
   if (run.is_stopping() || owner_.unwanted.load()) alert();
   owner_.begin_span();
+}
+
+void Port::report_to(Trial& trial, Deadline now) {
+  std::uint64_t queued = 0, taken = 0;
+  for (const Lane* lane : branches[0].lanes) {
+    // Its reports are too rare to go by, and feedback holds the port to the pace of the rest.
+    if (lane->in_cycle) break;
+    queued += lane->sent;
+    taken += lane->taken.load(std::memory_order_relaxed);
+  }
+  if (!trial.observe(now, outlet_.sent - queued + taken, taken != std::exchange(taken_at_review_, taken)))
+    return;
+  stride_ = std::min(stride_, kStrideAfterChange);
+  owner_.piece.change_way();
 }
 
 void Port::alert() noexcept {
@@ -95,9 +141,8 @@ void Port::alert() noexcept {
 }
 
 void Port::unfuse() {
-  if (fused_ == nullptr) return;
   outlet_.fused_until.store(0, std::memory_order_relaxed);
-  std::exchange(fused_, nullptr)->give_back();
+  if (fused_ != nullptr) std::exchange(fused_, nullptr)->give_back();
 }
 
 void Port::close() {

@@ -1,7 +1,6 @@
 // Who holds a replica, and what its worker does. firing.cpp has what a holder does with it.
 #include "flow/graph/replica.hpp"
 
-#include "base/spin.hpp"
 #include "flow/graph/run.hpp"
 
 namespace memferry::flow {
@@ -20,39 +19,51 @@ constexpr std::uint64_t kBorrowersShare = 64;
 constexpr Duration kBetweenLooks{500};
 constexpr int kLooks = 6, kPollingLooks = 64;
 
-// On x86, an atomic exchange is a full fence already.
-void fence_after_exchange() noexcept {
-#if defined(__x86_64__)
-  std::atomic_signal_fence(std::memory_order_seq_cst);
-#else
-  full_fence();
-#endif
+// In a cycle, a producer may be a few messages ahead of a consumer that is beneath it on the stack.
+constexpr std::uint8_t kTrayInCycle = 4;
+constexpr std::size_t kLargestOnDeepTray = 256;
+
+std::vector<Inlet> inlets_of(const Plan::Node& node) {
+  std::vector<Inlet::Shape> shapes;
+  for (const MessageType* type : node.inputs) {
+    const bool deep = node.cycle && !node.definition->capacity && type->size <= kLargestOnDeepTray;
+    shapes.push_back({*type, deep ? kTrayInCycle : std::uint8_t{1}});
+  }
+  return {shapes.begin(), shapes.end()};
 }
 
 // An executor drops work that it has no stack for, and the run must hear of that.
 struct Summons {
-  explicit Summons(Run& to) noexcept : run(to) {}
+  Summons(Run& to, const Bell& by) noexcept : run(to), bell(by) {}
   Summons(const Summons&) = delete;
   ~Summons() {
     if (answered) return;
     run.fail(std::make_exception_ptr(
         Error(ErrorKind::out_of_memory, "no stack can be had for another kernel; use fewer")));
-    run.count_out();
+    run.count_out(bell);
   }
   Run& run;
+  const Bell& bell;
   bool answered = false;
 };
 
 }  // namespace
 
-Replica::Replica(Run& in, const Plan::Node& of, unsigned number, unsigned on_core)
-    : run(in), node(of), index(number), core(on_core), slice_began_(in.executor.now()) {
+Replica::Replica(Run& in, const Plan::Node& of, unsigned number, unsigned on_core, Piece& part_of,
+                 std::span<Scope* const> scopes)
+    : run(in),
+      node(of),
+      index(number),
+      core(on_core),
+      piece(part_of),
+      inlets(inlets_of(of)),
+      state_(kIdle),
+      messages_(new void*[inlets.size()]),
+      work_bell_(Bell::kUnborn, scopes),
+      slice_began_(in.executor.now()) {
   if (node.role == Plan::Role::kernel) {
     body_ = node.definition->make_body(index + 1 == node.replicas);
     body_->replica = this;
-  }
-  for (const MessageType* type : node.inputs) {
-    messages_.push_back(inlets.emplace_back(std::make_unique<Inlet>(*type))->slot.data());
   }
   for (unsigned port = 0; port < node.outputs.size(); ++port) {
     const bool in_body = body_ && port < node.definition->outputs.size();
@@ -61,27 +72,27 @@ Replica::Replica(Run& in, const Plan::Node& of, unsigned number, unsigned on_cor
   }
   collects_ = node.role == Plan::Role::collector;
   plain_ = body_ && !node.tagged && !run.tracing;
-  begun_ = !body_ || (!inlets.empty() && !node.definition->has_start);
-  state_ = begun_ ? kIdle : kReady;
+  begun_ = !starts_by_itself();
+  if (!begun_) state_.store(kReady, std::memory_order_relaxed);
 }
 
 void Replica::launch() {
-  if (body_ && (inlets.empty() || node.definition->has_start)) summon_worker();
+  if (starts_by_itself()) summon_worker();
 }
 
-bool Replica::claim(std::uint32_t from, bool borrowed) noexcept {
+bool Replica::claim(State from, Replica* borrower) noexcept {
   if (state_.load(std::memory_order_relaxed) != from ||
       !state_.compare_exchange_strong(from, kRunning, std::memory_order_acquire)) {
     return false;
   }
   // Nobody announces anything to a replica that is ready.
   if (from == kReady) fence_after_exchange();
-  borrowed_ = borrowed;
+  beneath_ = borrower;
   return true;
 }
 
 bool Replica::try_release() noexcept {
-  std::uint32_t held = kRunning;
+  State held = kRunning;
   if (state_.load(std::memory_order_relaxed) == held && state_.compare_exchange_strong(held, kIdle))
     return true;
   state_.exchange(kRunning);
@@ -91,14 +102,14 @@ bool Replica::try_release() noexcept {
 
 // A producer writes a message and then reads the state; a holder writes the state, fences, and then looks
 // for messages. A producer that changes the state has published its message by that, and needs no fence.
-void Replica::announce(bool follow) {
+void Replica::announce(Replica* follower) {
   for (bool fenced = false;;) {
-    std::uint32_t state = state_.load(std::memory_order_relaxed);
-    if (state == kNews || state == kEnded || (state == kReady && !follow)) {
+    State state = state_.load(std::memory_order_relaxed);
+    if (state == kNews || state == kEnded || (state == kReady && follower == nullptr)) {
       if (std::exchange(fenced, true)) return;
-      full_fence();
-    } else if (state != kRunning && follow) {
-      if (claim(state, true)) return settle(kBorrowersShare);
+      fence();
+    } else if (state != kRunning && follower != nullptr) {
+      if (claim(state, follower)) return settle(kBorrowersShare);
     } else if (state_.compare_exchange_weak(state, state == kIdle ? kReady : kNews)) {
       if (state == kIdle) summon_worker();
       return;
@@ -106,46 +117,71 @@ void Replica::announce(bool follow) {
   }
 }
 
-// While it is idle, a lane is empty unless its inlet's slot is full, so no message is overtaken.
+bool Replica::is_beneath(const Replica& other) const noexcept {
+  const Replica* below = &other;
+  while (below != nullptr && below != this) below = below->beneath_;
+  return below != nullptr;
+}
+
+// Requires that the caller holds it. Refuses where the message would overtake one that is queued.
+bool Replica::put_on_tray(Lane& lane, void* message) {
+  if (lane.inlet.tray.is_full()) return false;
+  if ((backlog_ || state_.load(std::memory_order_relaxed) == kNews) && lane.inlet.has_queued()) return false;
+  lane.inlet.tray.move_from(message);
+  return true;
+}
+
+// While it is idle, a lane is empty unless its inlet's tray has a message.
 bool Replica::take_directly(Lane& lane, void* message) {
-  if (collects_ || !claim(kIdle, true)) return false;
+  if (collects_) return false;
+  if (!claim(kIdle, &lane.producer)) {
+    // Its holder looks at the trays when the kernel returns.
+    return lane.in_cycle && is_beneath(lane.producer) && !lane.closed.load(std::memory_order_relaxed) &&
+           put_on_tray(lane, message);
+  }
+  bool taken = true;
   if (inlets.size() == 1) {
     fire(message);
-    give_back();
-    return true;
+  } else if (!put_on_tray(lane, message)) {
+    // It lacks another input, or will hear of a queued message, so there is nothing to announce.
+    taken = lane.has_room();
+    if (taken) lane.push(message);
+    backlog_ = true;
   }
-  if (lane.inlet.slot.is_full()) {
-    // It lacks another input, so there is nothing to announce.
-    const bool fits = lane.has_room();
-    if (fits) lane.push(message);
-    give_back();
-    return fits;
-  }
-  lane.inlet.slot.move_from(message);
-  const bool complete = std::ranges::all_of(inlets, [](const auto& inlet) { return inlet->slot.is_full(); });
-  complete ? settle(kBorrowersShare) : give_back();
+  give_back();
+  return taken;
+}
+
+bool Replica::help(Lane& full) {
+  if (!claim(kReady, &full.producer)) return false;
+  settle(full.window + 1);
   return true;
 }
 
-bool Replica::help(std::uint64_t count) {
-  if (!claim(kReady, true)) return false;
-  settle(count + 1);
+bool Replica::lend_to(Replica& producer, detail::Outlet& outlet) noexcept {
+  if (!plain_ || inlets.size() != 1 || inlets[0].lanes.size() != 1 || !claim(kIdle, &producer)) return false;
+  outlet.call = body_->fire;
+  outlet.callee = body_.get();
   return true;
 }
 
-bool Replica::lend_to(detail::Outlet& outlet) noexcept {
-  if (!plain_ || inlets.size() != 1 || inlets[0]->lanes.size() != 1 || !claim(kIdle, true)) return false;
-  outlet.fire = body_->fire;
-  outlet.consumer = body_.get();
+bool Replica::has_every_input() const noexcept {
+  for (const Inlet& inlet : inlets) {
+    if (inlet.tray.is_empty()) return false;
+  }
   return true;
 }
 
 void Replica::give_back() {
+  for (std::uint64_t budget = kBorrowersShare; has_every_input(); --budget) {
+    if (backlog_ || budget == 0 || must_leave()) return settle(budget);
+    fire_on_trays();
+  }
   if (!try_release()) settle(kBorrowersShare);
 }
 
 // A borrower leaves the replica idle, or else to its worker.
-void Replica::settle(std::uint64_t budget) {
+[[gnu::noinline]] void Replica::settle(std::uint64_t budget) {
   while (true) {
     const Progress progress = drain(budget);
     if (progress == Progress::over) return;
@@ -158,7 +194,7 @@ void Replica::settle(std::uint64_t budget) {
 
 void Replica::summon_worker() {
   if (!run.ring(work_bell_)) return;
-  const auto summons = std::make_shared<Summons>(run);
+  const auto summons = std::make_shared<Summons>(run, work_bell_);
   const auto answer = [this, summons] {
     summons->answered = true;
     work();
@@ -177,14 +213,14 @@ void Replica::dismiss_worker() noexcept {
 void Replica::work() noexcept {
   try {
     while (!run.is_stopping()) {
-      if (claim(kReady, false)) serve();
+      if (claim(kReady, nullptr)) serve();
       if (has_ended()) break;
       run.sleep(work_bell_);
     }
   } catch (...) {
     run.fail(std::current_exception());
   }
-  run.count_out();
+  run.count_out(work_bell_);
 }
 
 void Replica::serve() {
@@ -212,7 +248,7 @@ void Replica::serve() {
     // While it waits for its next turn, a producer may help.
     state_.exchange(kReady);
     run.executor.end_slice();
-    if (!claim(kReady, false)) return;
+    if (!claim(kReady, nullptr)) return;
     began = slice_began_ = run.executor.now();
   }
 }
@@ -226,7 +262,7 @@ bool Replica::linger() {
     return true;
   }
   const bool expects_more = std::ranges::any_of(inlets, [](const auto& inlet) {
-    return inlet->lanes[inlet->current]->streams.load(std::memory_order_relaxed);
+    return inlet.lanes[inlet.current]->streams.load(std::memory_order_relaxed);
   });
   if (!expects_more || node.cycle) return false;
   int look = 0;
@@ -240,13 +276,14 @@ std::optional<Duration> Replica::cost() const noexcept {
   return cost < 0 ? std::nullopt : std::optional(Duration(cost));
 }
 
-void Replica::sleep_until_room() { run.sleep(room_bell_); }
-void Replica::ring_for_room() noexcept { run.ring(room_bell_); }
+void Replica::count_review() const noexcept {
+  for (Replica* below = beneath_; below != nullptr; below = below->beneath_) ++below->reviews_above;
+}
 
 // For a kernel that goes on pushing in one call. Others end their slices between messages, or their lender
 // does.
 void Replica::end_slice_if_due(Deadline now) {
-  if (now - slice_began_ < kSlice * (inlets.empty() ? 1 : borrowed_ ? 40 : 4)) return;
+  if (now - slice_began_ < kSlice * (inlets.empty() ? 1 : is_borrowed() ? 40 : 4)) return;
   run.executor.end_slice();
   slice_began_ = run.executor.now();
   stalled += slice_began_ - now;

@@ -1,4 +1,4 @@
-// What the supervisor does when no kernel can go on, though some have not ended.
+// What the supervisor does when no kernel of a scope can go on.
 // Each step looks and changes first and rings last, since a ring ends the rest.
 #include <set>
 
@@ -14,23 +14,22 @@ constexpr std::size_t kMostWaitsShown = 12;
 
 }  // namespace
 
-void Run::move_on_from_rest() {
-  const std::vector<Replica*> freed = make_room();
-  for (Replica* producer : freed) producer->ring_for_room();
-  if (freed.empty() && !end_a_cycle()) throw deadlock();
+void Run::move_on_from_rest(Scope& scope) {
+  scope.has_ended = std::ranges::all_of(
+      scope.nodes, [this](std::size_t at) { return std::ranges::all_of(by_node_[at], &Replica::has_ended); });
+  if (!scope.has_ended && !make_room(scope) && !end_a_cycle(scope)) throw deadlock(scope);
 }
 
 // Undoes each economy of the runtime that can block a producer, so that only the graph's own limits do.
-std::vector<Replica*> Run::make_room() {
-  std::vector<Lane*> full;
-  for (const auto& lane : lanes_) {
-    lane->taken = lane->consumed;
-    if (lane->producer_waits) full.push_back(lane.get());
+bool Run::make_room(const Scope& scope) {
+  std::vector<Lane*> full, freed;
+  for (Lane* lane : scope.lanes) {
+    lane->taken.store(lane->consumed, std::memory_order_relaxed);
+    if (lane->producer_waits.load()) full.push_back(lane);
   }
-  std::vector<Replica*> freed;
   const auto free_where = [&](auto made_room) {
     for (Lane* lane : full) {
-      if (made_room(*lane)) freed.push_back(&lane->producer);
+      if (made_room(*lane)) freed.push_back(lane);
     }
     return !freed.empty();
   };
@@ -40,51 +39,53 @@ std::vector<Replica*> Run::make_room() {
     return true;
   };
   // A borrowed producer also blocks those beneath it on the stack, who would else have gone on.
-  const auto unstack = [this](Lane& lane) {
+  const auto unstack = [](Lane& lane) {
     if (!lane.producer.is_borrowed() || lane.capacity >= kMostEnlarged) return false;
-    may_borrow = false;
+    lane.producer.piece.may_borrow.store(false);
     lane.enlarge();
     return true;
   };
-  if (free_where([](Lane& lane) { return lane.has_room(); }) || free_where(widen)) return freed;
-  if (free_where(unstack)) {
-    for (Replica* replica : replicas_) {
-      for (const auto& port : replica->ports) port->alert();
-    }
+  if (!free_where([](Lane& lane) { return lane.has_room(); }) && !free_where(widen) && free_where(unstack)) {
+    freed[0]->producer.piece.alert_ports();
   }
-  return freed;
+  for (Lane* lane : freed) ring(lane->room_bell);
+  return !freed.empty();
 }
 
-bool Run::has_drained(std::size_t cycle) const {
-  return std::ranges::all_of(lanes_, [cycle](const auto& lane) {
+bool Run::has_drained(const Scope& scope, std::size_t cycle) {
+  return std::ranges::all_of(scope.lanes, [cycle](const Lane* lane) {
     const bool from_inside = lane->producer.node.cycle == cycle;
-    if (from_inside && lane->producer_waits) return false;
-    if (lane->consumer.node.cycle != cycle || lane->consumer.has_ended()) return true;
-    return lane->sent == lane->consumed && !lane->inlet.slot.is_full() && (from_inside || lane->closed);
+    if (from_inside && lane->producer_waits.load()) return false;
+    const Replica& consumer = lane->consumer;
+    if (consumer.node.cycle != cycle || consumer.has_ended()) return true;
+    // Where others have been turned away, a message may wait for one that will never come.
+    const bool is_clear = (lane->is_empty() && lane->inlet.tray.is_empty()) || consumer.unwanted.load();
+    return is_clear && (from_inside || lane->closed.load());
   });
 }
 
 // Closes the feedback edges into the first kernel still running in a cycle that has drained.
-bool Run::end_a_cycle() {
-  for (std::size_t at = 0; at < plan_.nodes.size(); ++at) {
+bool Run::end_a_cycle(const Scope& scope) {
+  std::optional<std::size_t> undrained;
+  for (const std::size_t at : scope.nodes) {
     const std::optional<std::size_t> cycle = plan_.nodes[at].cycle;
-    if (!cycle || std::ranges::all_of(by_node_[at], &Replica::has_ended)) continue;
-    if (!has_drained(*cycle)) {
-      while (at + 1 < plan_.nodes.size() && plan_.nodes[at + 1].cycle == cycle) ++at;
+    if (!cycle || cycle == undrained || std::ranges::all_of(by_node_[at], &Replica::has_ended)) continue;
+    if (!has_drained(scope, *cycle)) {
+      undrained = cycle;
       continue;
     }
     bool closed_any = false;
-    for (const auto& lane : lanes_) {
+    for (Lane* lane : scope.lanes) {
       if (lane->edge.to == at && lane->edge.is_feedback() && lane->close()) closed_any = true;
     }
     if (!closed_any) continue;
-    for (const auto& replica : by_node_[at]) replica->announce(false);
+    for (const auto& replica : by_node_[at]) replica->announce(nullptr);
     return true;
   }
   return false;
 }
 
-Error Run::deadlock() const {
+Error Run::deadlock(const Scope& scope) {
   // Those in a cycle come first, since the others only wait for them.
   std::set<std::pair<bool, std::string>> waits;
   std::set<const Replica*> blocked;
@@ -92,14 +93,15 @@ Error Run::deadlock() const {
     if (&waiter.node != &other.node && waiter.node.definition == other.node.definition) return;
     waits.emplace(!waiter.node.cycle, in_quotes(waiter.node.name) + what + in_quotes(other.node.name));
   };
-  for (const auto& lane : lanes_) {
-    if (!lane->producer_waits) continue;
+  for (const Lane* lane : scope.lanes) {
+    if (!lane->producer_waits.load()) continue;
     blocked.insert(&lane->producer);
     note(lane->producer, " waits for room in its queue to ", lane->consumer);
   }
-  for (const auto& lane : lanes_) {
+  for (const Lane* lane : scope.lanes) {
     const Replica& consumer = lane->consumer;
-    if (blocked.contains(&consumer) || consumer.has_ended() || lane->closed || lane->inlet.slot.is_full())
+    if (blocked.contains(&consumer) || consumer.has_ended() || lane->closed.load() ||
+        !lane->inlet.tray.is_empty())
       continue;
     note(consumer, " waits for a message from ", lane->producer);
   }

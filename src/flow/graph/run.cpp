@@ -5,6 +5,9 @@
 namespace memferry::flow {
 namespace {
 
+// No trial is made of messages that take longer. In a cycle, they may have to wait for a core to wake.
+constexpr Duration kLongestOnTrial{500}, kLongestOnTrialInCycle{1'000'000};
+
 std::vector<Partitioner::Share> checked_shares(const Partitioner& partitioner, const Plan& plan,
                                                unsigned cores) {
   std::vector<Partitioner::Share> shares = partitioner.partition(plan.shape(), cores);
@@ -20,31 +23,72 @@ std::vector<Partitioner::Share> checked_shares(const Partitioner& partitioner, c
 
 }  // namespace
 
+void Piece::change_way() noexcept {
+  way.store(trial->one_core() ? Schedule::Trial::one_core : Schedule::Trial::spread,
+            std::memory_order_relaxed);
+  alert_ports();
+}
+
+void Piece::alert_ports() const noexcept {
+  for (Port* port : ports) port->alert();
+}
+
 Run::Run(const Blueprint& blueprint, const RunOptions& options, Executor& on)
     : executor(on),
       schedule(options.schedule != nullptr ? *options.schedule : on.schedule()),
       allocator(options.allocator != nullptr ? *options.allocator : on.allocator()),
       helps(schedule.helps()),
       tracing(trace::enabled()),
-      plan_(blueprint) {
+      plan_(blueprint),
+      pieces_(plan_.pieces) {
   const Partitioner& partitioner =
       options.partitioner != nullptr ? *options.partitioner : Partitioner::standard();
   const auto shares = checked_shares(partitioner, plan_, executor.cores());
+  make_scopes();
   for (const Plan::Node& node : plan_.nodes) {
     node.definition->used = true;
+    Piece& piece = pieces_[node.piece];
+    const std::span scopes(scopes_of_[by_node_.size()]);
     const Partitioner::Share& share = shares[by_node_.size()];
     auto& replicas = by_node_.emplace_back();
     for (unsigned index = 0; index < node.replicas; ++index) {
-      replicas.push_back(std::make_unique<Replica>(*this, node, index, share.cores[index]));
+      replicas.push_back(std::make_unique<Replica>(*this, node, index, share.cores[index], piece, scopes));
       replicas_.push_back(replicas.back().get());
+      for (const auto& port : replicas.back()->ports) piece.ports.push_back(port.get());
     }
     running_.push_back(node.replicas);
   }
   between_reviews = std::chrono::microseconds(std::clamp<std::size_t>(30 * plan_.edges.size(), 100, 2000));
   for (const Plan::Edge& edge : plan_.edges) connect(edge, shares[edge.from].group == shares[edge.to].group);
+  set_up_trials();
 }
 
 Run::~Run() = default;
+
+void Run::make_scopes() {
+  std::vector<std::vector<std::size_t>> all = plan_.scopes();
+  scopes_ = std::vector<Scope>(all.size());
+  scopes_of_.resize(plan_.nodes.size());
+  for (std::size_t at = 0; at < all.size(); ++at) {
+    scopes_[at].nodes = std::move(all[at]);
+    for (const std::size_t node : scopes_[at].nodes) scopes_of_[node].push_back(&scopes_[at]);
+  }
+}
+
+// Where one replica sets a whole piece going, the pace of its first port is the pace of the piece.
+void Run::set_up_trials() {
+  std::vector<std::vector<const Replica*>> origins(pieces_.size());
+  for (const Replica* replica : replicas_) {
+    if (replica->starts_by_itself()) origins[replica->node.piece].push_back(replica);
+  }
+  for (const auto& of_piece : origins) {
+    if (of_piece.size() != 1 || of_piece[0]->ports.empty()) continue;
+    Piece& piece = of_piece[0]->piece;
+    piece.timed = of_piece[0]->ports[0].get();
+    piece.trial.emplace(of_piece[0]->node.cycle ? kLongestOnTrialInCycle : kLongestOnTrial);
+    piece.change_way();
+  }
+}
 
 void Run::connect(const Plan::Edge& edge, bool grouped) {
   const Plan::Node &from = plan_.nodes[edge.from], &to = plan_.nodes[edge.to];
@@ -55,10 +99,11 @@ void Run::connect(const Plan::Edge& edge, bool grouped) {
                              .in_cycle = plan_.in_cycle(edge)};
   for (const auto& producer : by_node_[edge.from]) {
     std::vector<Lane*> lanes;
+    Bell& room = room_bells_.emplace_back(Bell::kAwake, scopes_of_[edge.to]);
     for (const auto& consumer : by_node_[edge.to]) {
-      lanes_.push_back(
-          std::make_unique<Lane>(*producer, *consumer, *consumer->inlets[edge.input], plan_, edge));
+      lanes_.push_back(std::make_unique<Lane>(*producer, *consumer, room, plan_, edge));
       lanes.push_back(lanes_.back().get());
+      for (Scope* scope : room.scopes) scope->lanes.push_back(lanes.back());
     }
     producer->ports[edge.output]->branches.emplace_back(*producer, edge, facts, std::move(lanes));
   }
@@ -67,118 +112,80 @@ void Run::connect(const Plan::Edge& edge, bool grouped) {
 std::exception_ptr Run::supervise() noexcept {
   try {
     for (Replica* replica : replicas_) replica->launch();
-    while (true) {
-      wait_for_rest();
-      if (is_stopping() || std::ranges::all_of(replicas_, &Replica::has_ended)) break;
-      move_on_from_rest();
-    }
+    attend_until_end();
   } catch (...) {
     fail(std::current_exception());
-    wait_for_rest();
   }
-  stopping_ = true;
+  if (is_stopping()) wait_for_stop();
+  stopping_.store(true);
   for (Replica* replica : replicas_) replica->dismiss_worker();
   for (Replica* replica : replicas_) replica->join_worker();
   const std::lock_guard lock(mutex_);
   return failure_;
 }
 
-// After a stop, it also gets every producer out of its push.
-void Run::wait_for_rest() {
-  for (bool roused = false;;) {
+void Run::attend_until_end() {
+  while (true) {
     const std::uint32_t calls = calls_.load();
-    if (is_stopping() && !std::exchange(roused, true)) {
-      for (Replica* replica : replicas_) replica->ring_for_room();
+    for (Scope& scope : scopes_) {
+      while (!scope.has_ended && scope.awake.load() == 0 && !is_stopping()) move_on_from_rest(scope);
     }
-    if (awake_.load() != 0) {
-      executor.park(calls_, calls);
-    } else if (roused || !is_stopping()) {
-      return;
+    if (is_stopping() || std::ranges::all_of(scopes_, &Scope::has_ended)) return;
+    park_on(executor, calls_, calls);
+  }
+}
+
+// Gets every producer out of its push.
+void Run::wait_for_stop() {
+  for (Bell& bell : room_bells_) ring(bell);
+  for (const Scope& scope : scopes_) {
+    for (std::uint32_t calls = calls_.load(); scope.awake.load() != 0; calls = calls_.load()) {
+      park_on(executor, calls_, calls);
     }
   }
 }
 
 void Run::call_supervisor() noexcept {
-  ++calls_;
-  executor.wake(calls_);
+  calls_.fetch_add(1);
+  wake_on(executor, calls_);
 }
 
 void Run::fail(std::exception_ptr failure) noexcept {
   {
     const std::lock_guard lock(mutex_);
-    if (stopping_) return;
+    if (is_stopping()) return;
     failure_ = std::move(failure);
-    stopping_ = true;
+    stopping_.store(true);
   }
-  for (Replica* replica : replicas_) {
-    for (const auto& port : replica->ports) port->alert();
-  }
+  for (const Piece& piece : pieces_) piece.alert_ports();
   call_supervisor();
 }
 
 void Run::sleep(Bell& bell) {
   std::uint32_t awake = Bell::kAwake;
   if (bell.word.compare_exchange_strong(awake, Bell::kAsleep)) {
-    count_out();
-    while (bell.word.load() == Bell::kAsleep) executor.park(bell.word, Bell::kAsleep);
+    count_out(bell);
+    while (bell.word.load() == Bell::kAsleep) park_on(executor, bell.word, Bell::kAsleep);
   }
   bell.word.exchange(Bell::kAwake);
 }
 
 // The sleeper is counted in before it can run, so the count never falls to 0 too soon.
 bool Run::ring(Bell& bell) noexcept {
-  ++awake_;
+  for (Scope* scope : bell.scopes) scope->awake.fetch_add(1);
   const std::uint32_t before = bell.word.exchange(Bell::kRung);
   if (before == Bell::kAsleep) {
-    executor.wake(bell.word);
+    wake_on(executor, bell.word);
   } else if (before != Bell::kUnborn) {
-    count_out();
+    count_out(bell);
   }
   return before == Bell::kUnborn;
 }
 
-void Run::count_out() noexcept {
-  if (--awake_ == 0) call_supervisor();
-}
-
-void Run::note_end(Replica& replica) {
-  const std::lock_guard lock(mutex_);
-  const bool last = --running_[&replica.node - plan_.nodes.data()] == 0;
-  // Only a kernel with several inputs can end before its producers.
-  if (last && replica.node.inputs.size() > 1) turn_away_unwanted_sources();
-}
-
-// Marks the nodes from which a message can still reach a sink. A whole cycle with no way out is a sink too.
-std::vector<bool> Run::still_wanted() const {
-  const std::size_t count = plan_.nodes.size();
-  const auto part_of = [this](std::size_t at) { return plan_.nodes[at].cycle.value_or(at); };
-  std::vector<bool> is_sink(count, true), wanted(count);
-  for (const Plan::Edge& edge : plan_.edges) {
-    if (!plan_.in_cycle(edge) || running_[edge.from] == 0) is_sink[part_of(edge.from)] = false;
-  }
-  std::vector<std::size_t> pending;
-  for (std::size_t at = 0; at < count; ++at) {
-    if (is_sink[part_of(at)]) pending.push_back(at);
-  }
-  while (!pending.empty()) {
-    const std::size_t at = pending.back();
-    pending.pop_back();
-    if (wanted[at] || running_[at] == 0) continue;
-    wanted[at] = true;
-    for (const std::size_t edge : plan_.nodes[at].edges_in) pending.push_back(plan_.edges[edge].from);
-  }
-  return wanted;
-}
-
-void Run::turn_away_unwanted_sources() {
-  const std::vector<bool> wanted = still_wanted();
-  for (std::size_t at = 0; at < wanted.size(); ++at) {
-    if (wanted[at] || !plan_.nodes[at].inputs.empty()) continue;
-    for (const auto& source : by_node_[at]) {
-      source->unwanted = true;
-      for (const auto& port : source->ports) port->alert();
-    }
-  }
+void Run::count_out(const Bell& bell) noexcept {
+  bool rests = false;
+  for (Scope* scope : bell.scopes) rests |= scope->awake.fetch_sub(1) == 1;
+  if (rests) call_supervisor();
 }
 
 void Run::add_stats(std::span<EdgeStats> stats) const {

@@ -1,15 +1,32 @@
 // One run of a graph. The thread that called Graph::run is its *supervisor*.
 //
-// The run counts the workers that are not asleep on one of its bells. When none is, the graph is *at rest*:
-// no kernel can go on by itself. Only then does the supervisor look at lanes and replicas.
+// It looks at lanes and replicas only in a Scope that is at rest, where no kernel can go on by itself.
 #pragma once
 
+#include <deque>
 #include <exception>
-#include <mutex>
 
 #include "flow/graph/replica.hpp"
 
 namespace memferry::flow {
+
+/// A connected piece of the graph. Each runs as it would alone.
+struct Piece {
+  [[nodiscard]] Trial* trial_at(const Port& port) noexcept { return &port == timed ? &*trial : nullptr; }
+
+  /// Makes every port take the trial's way.
+  void change_way() noexcept;
+  void alert_ports() const noexcept;
+
+  std::vector<Port*> ports;
+
+  /// Cleared for good, at rest, if running kernels on each other's stacks has stopped them.
+  Atomic<bool> may_borrow{true};
+
+  Atomic<Schedule::Trial> way{Schedule::Trial::none};
+  const Port* timed = nullptr;  // The one that sets the pace, if one does. The trial is its holder's.
+  alignas(kApart) std::optional<Trial> trial;
+};
 
 class Run {
  public:
@@ -31,7 +48,7 @@ class Run {
 
   /// Returns true if the bell has no worker yet, which the caller must then start or count out.
   bool ring(Bell& bell) noexcept;
-  void count_out() noexcept;
+  void count_out(const Bell& bell) noexcept;
 
   void note_end(Replica& replica);
 
@@ -43,32 +60,38 @@ class Run {
   /// The time between two reviews of a port. It grows with the ports, which may all be on one core.
   Duration between_reviews{};
 
-  /// Cleared for good, at rest, if running kernels on each other's stacks has stopped the graph.
-  bool may_borrow = true;
-
  private:
+  void make_scopes();
   void connect(const Plan::Edge& edge, bool grouped);
+  void set_up_trials();
   void call_supervisor() noexcept;
-  void wait_for_rest();
+  void attend_until_end();
+  void wait_for_stop();
+
+  // unwanted.cpp
   [[nodiscard]] std::vector<bool> still_wanted() const;
-  void turn_away_unwanted_sources();
+  [[nodiscard]] std::vector<bool> still_circling() const;
+  void turn_away_unwanted();
 
   // rest.cpp
-  void move_on_from_rest();
-  [[nodiscard]] std::vector<Replica*> make_room();
-  [[nodiscard]] bool has_drained(std::size_t cycle) const;
-  bool end_a_cycle();
-  [[nodiscard]] Error deadlock() const;
+  void move_on_from_rest(Scope& scope);
+  bool make_room(const Scope& scope);
+  [[nodiscard]] static bool has_drained(const Scope& scope, std::size_t cycle);
+  bool end_a_cycle(const Scope& scope);
+  [[nodiscard]] static Error deadlock(const Scope& scope);
 
   const Plan plan_;
+  std::vector<Piece> pieces_;
+  std::vector<Scope> scopes_;
+  std::vector<std::vector<Scope*>> scopes_of_;  // Each node.
+  std::deque<Bell> room_bells_;                 // One for each branch.
   std::vector<std::vector<std::unique_ptr<Replica>>> by_node_;
   std::vector<Replica*> replicas_;
   std::vector<std::unique_ptr<Lane>> lanes_;
-  std::atomic<bool> stopping_{false};
+  Atomic<bool> stopping_{false};
 
-  alignas(kApart) std::atomic<std::size_t> awake_{0};
-  ParkWord calls_{0};
-  std::mutex mutex_;
+  alignas(kApart) Atomic<std::uint32_t> calls_{0};
+  Mutex mutex_;
   std::exception_ptr failure_;     // Guarded by mutex_.
   std::vector<unsigned> running_;  // Replicas of each node that have not ended. Guarded by mutex_.
 };

@@ -25,10 +25,11 @@ _QUEUES = [f"memferry, queues {size}" for size in ("of 64", "of 65536", "that gr
 def cases(settings: Settings) -> list[Case]:
     cores = _core.machine().threads
 
-    def run(workloads: list[str], title: str = "", **changes: object) -> list[Row]:
-        per_mille = min(max(1, round(settings.scale * 500)), 20_000)
-        usual = {"per_mille": per_mille, "replicas": max(4, cores), "threads": cores, "at_once": 1}
-        return run_program("flow", workload=workloads, title=title, rounds=settings.rounds, **usual | changes)
+    def run(workloads: list[str], title: str = "", longer: int = 1, **changes: object) -> list[Row]:
+        per_mille = min(max(1, round(settings.scale * 500 * longer)), 20_000)
+        usual = {"per_mille": per_mille, "replicas": max(4, cores), "threads": cores}
+        once = {"at_once": 1, "processes": 1, "rounds": settings.rounds}
+        return run_program("flow", workload=workloads, title=title, **usual | once | changes)
 
     def all_workloads() -> list[Row]:
         rows = run(list(WORKLOADS))
@@ -39,6 +40,8 @@ def cases(settings: Settings) -> list[Case]:
         all_workloads,
         lambda: run(_OF_EACH_GRAIN, ", 4 threads for each core", threads=4 * cores, who=beside_peers),
         lambda: run(_OF_EACH_GRAIN, ", two at once", at_once=2, who=beside_peers),
+        # Giving up a core takes tens of milliseconds.
+        lambda: run(["outcast", "chasing", "bc"], ", two processes", 8, processes=2, who=beside_peers),
         lambda: run(["outcast", "firewall"], ", by size of queue", who=_QUEUES),
         *(
             functools.partial(
