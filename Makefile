@@ -20,7 +20,7 @@ run: setup
 	$(BIN)/memferry demo
 
 tools: .venv/test-tools
-	scripts/packages.sh lint
+	scripts/packages.sh checks
 
 test: .venv/test-tools
 	cmake --preset release
@@ -32,7 +32,7 @@ test: .venv/test-tools
 test-gpu:
 	PYTHON="$(PYTHON)" scripts/test-gpu.sh
 
-sanitized-builds: .venv/test-tools
+sanitized-builds: tools
 	for preset in asan tsan; do cmake --preset $$preset && cmake --build --preset $$preset -j $$(nproc) || exit; done
 
 sanitize: sanitized-builds

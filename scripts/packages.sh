@@ -12,9 +12,9 @@ case ${1:-} in
       libtbb-dev libzmq3-dev zlib1g-dev)
     ;;
   test) wanted=(libgtest-dev qemu-system-x86 busybox-static e2fsprogs kmod xz-utils ocl-icd-libopencl1 pocl-opencl-icd) ;;
-  lint) wanted=(git clang-format clang-tidy-22 libomp-22-dev shellcheck) ;;
+  checks) wanted=(git clang-22 clang-format clang-tidy-22 libclang-rt-22-dev libomp-22-dev shellcheck) ;;
   *)
-    echo "usage: $0 build|test|lint" >&2
+    echo "usage: $0 build|test|checks" >&2
     exit 2
     ;;
 esac

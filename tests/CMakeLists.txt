@@ -53,4 +53,5 @@ if(NOT MEMFERRY_SANITIZE AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
 endif()
 
 # The kernels' macros would reach the other files of a unity build.
-set_source_files_properties(move/simulated_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O2)
+set_source_files_properties(move/simulated_kernels.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)

@@ -57,7 +57,7 @@ TEST(Buffer, PrefaultsOnRequestAtItsPlace) {
   const Buffer lazy("local", 70 * MiB);
   EXPECT_TRUE(where(lazy.span()).empty());
   const Buffer eager("local", 70 * MiB + 5, {.prefault = true});
-  EXPECT_EQ(where(eager.span().subspan(3)), (decltype(where({})){{eager.place().name, 70 * MiB + 2}}));
+  EXPECT_EQ(where(eager.span().subspan(3)), (decltype(where(lazy.span())){{eager.place().name, 70 * MiB + 2}}));
   EXPECT_EQ(&place_of(eager.span()), &eager.place());
 }
 
