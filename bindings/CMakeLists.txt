@@ -6,7 +6,9 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 unite_by_folder(_core ${sources})
-target_link_libraries(_core PRIVATE memferry Python::NumPy)
+target_link_libraries(_core PRIVATE memferry)
+# First, since Debian links its own older NumPy into Python's headers.
+target_include_directories(_core SYSTEM BEFORE PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 
 # The build tree holds a whole package, so PYTHONPATH=<build>/python runs it under a sanitizer.
 set(package ${PROJECT_BINARY_DIR}/python/memferry)
