@@ -9,7 +9,7 @@ done
 
 # Python is not built with the sanitizer, so that must load first, and libstdc++ for it to see exceptions.
 # Python frees little at exit, so leaks are left to the C++ tests.
-LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
+LD_PRELOAD="$(clang++-22 -print-file-name="libclang_rt.asan-$(uname -m).so") $(c++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$PWD/build/asan/python \
   .venv/bin/python -m pytest -m "not whole_process" tests/memory tests/move tests/cache \
   tests/flow/test_channel.py tests/flow/test_graph.py tests/query/test_damage.py
