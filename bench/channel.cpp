@@ -327,8 +327,8 @@ void race(const Arguments& arguments, const std::string& name, const Contenders&
   std::vector<std::function<void()>> turns;
   for (const auto& entry : contenders) {
     std::uint64_t count = least;
-    // One slow run may be a hiccup.
-    for (int long_runs = 0; long_runs < 2;) {
+    // A slow run or two may be a hiccup.
+    for (int long_runs = 0; long_runs < 3;) {
       const double took = entry.second(count).times.wall;
       long_runs = took < seconds / 2 ? 0 : long_runs + 1;
       if (long_runs == 0) count *= static_cast<std::uint64_t>(std::clamp(seconds / took, 2.0, 64.0));

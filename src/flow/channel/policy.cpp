@@ -25,14 +25,27 @@ constexpr unsigned kMostPauses = 128;
 // go on finding each other asleep.
 constexpr microseconds kYieldingTime{50};
 
-// A yield this long let another thread run.
-constexpr microseconds kSwitch{2};
-
 // After a yield this long, yielding is not worth trying for a while.
 constexpr microseconds kLongAbsence{500};
 
 thread_local bool shares_core = false;
 thread_local Deadline no_yield_before{};
+
+// A yield this long let another thread run. A system call alone takes from 0.1 to 2 µs, by the kernel's
+// defences, and a thread that took that for a switch would never spin again.
+Clock::duration switch_time() noexcept {
+  static std::atomic<Clock::duration> known{};
+  if (known.load(std::memory_order_relaxed) == Clock::duration{}) {
+    Clock::duration call = Clock::duration::max();
+    for (int trial = 0; trial < 8; ++trial) {
+      const Deadline start = Clock::now();
+      syscall(SYS_getppid);
+      call = std::min(call, Clock::now() - start);
+    }
+    known.store(microseconds(2) + 2 * call, std::memory_order_relaxed);
+  }
+  return known.load(std::memory_order_relaxed);
+}
 
 // Whether the other side may be waiting for this very core.
 bool spinning_is_harmful() noexcept { return shares_core || has_thread_parker(); }
@@ -78,7 +91,7 @@ bool ChannelPolicy::Spinner::pause(Deadline deadline) noexcept {
   if (now >= until_ || now < no_yield_before) return false;
   sched_yield();
   const Clock::duration away = Clock::now() - now;
-  shares_core = away > kSwitch;
+  shares_core = away > switch_time();
   // A thread that never waits has had a whole time slice. A sleeper would have been let in ahead of it.
   if (away > kLongAbsence)
     no_yield_before = now + std::min<Clock::duration>(20 * away, std::chrono::milliseconds(100));
