@@ -1,79 +1,223 @@
-"""The client's side of transfers."""
+"""The client's side of transfers. The client opens every connection that it uses, so it needs no open port."""
 
-import collections
+import asyncio
 import concurrent.futures
+import contextlib
 import dataclasses
-from typing import Any
+import pickle
+import uuid
+from collections.abc import Coroutine
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from distributed import Client, Future
+from distributed.comm.core import CommClosedError
 
-import memferry as mf
+from memferry.cluster.transfer import hooks, pipeline
+from memferry.cluster.transfer.batches import Stats
+from memferry.cluster.transfer.chooser import check_codec
+from memferry.cluster.transfer.ends import Layout, Source, flat_bytes, joined
+from memferry.cluster.transfer.worker import Held, TransferPlugin, ask_for
+from memferry.memory import Array, is_device
+from memferry.move import copy
+
+T = TypeVar("T")
+
+# Dask tries for half a minute to reach a dead worker, so the scheduler is asked this often if it is there.
+_WATCH_SECONDS = 0.5
 
 
 class WorkerLost(ConnectionError):  # noqa: N818
     """A worker at one end of a transfer is gone, or so is the data that it held."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
+    """`source[item][start:stop]` of an array, a Frame or a Dask future, which is read only when it is sent."""
+
     source: Any
     start: int | None = None
     stop: int | None = None
     item: int | str | None = None
 
 
-@dataclasses.dataclass
-class Stats:
-    plain_bytes: int = 0
-    wire_bytes: int = 0
-    codecs: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-
-
-def on_host(value: Any) -> Any:
-    return value.to_numpy() if isinstance(value, mf.DeviceArray) else np.asarray(value)
-
-
-def on_device(value: Any, place: str) -> Any:
-    there = mf.empty(value.shape, value.dtype, place=place)
-    mf.copy(there, value).wait()
-    return there
-
-
-def compress_dask() -> None:
-    pass
+class _Remote(NamedTuple):
+    holder: str
+    held: Held
+    layout: Layout
 
 
 class Transfers:
+    """Moves arrays to, from and between the workers of `client`. Any thread may call any member.
+
+    codec: "auto", "none", or a name such as "842", "lz4" or "zstd:3". Each call may give another.
+    """
+
     def __init__(self, client: Client, codec: str = "auto") -> None:
-        self._client, self.stats = client, Stats()
-        self._pool = concurrent.futures.ThreadPoolExecutor(8)
+        if client.asynchronous:
+            raise ValueError("transfers need a Client that is not asynchronous")
+        self._client, self._codec = client, check_codec(codec)
+        self._peer = pipeline.peers()
+        self.stats = Stats()
+        hooks.compress_dask()
+        client.register_plugin(TransferPlugin())
+        self._start(self._measure()).result()
 
-    def get(self, source: Any, out: Any = None, codec: str | None = None) -> Any:
-        rows = source if isinstance(source, Rows) else Rows(source)
-        try:
-            value = rows.source.result() if isinstance(rows.source, Future) else rows.source
-        except concurrent.futures.CancelledError as error:
-            raise WorkerLost(str(error)) from error
-        value = value if rows.item is None else value[rows.item]
-        value = on_host(value if rows.start is rows.stop is None else value[rows.start : rows.stop])
-        if out is None:
-            return value
-        out[...] = value
-        return out
+    def put(self, source: Any, worker: str, to: str | None = None, codec: str | None = None) -> Future[Any]:
+        """Send `source` to the worker at that address, and return a future of it there, as `scatter` does.
 
-    def put(self, source: Any, worker: str, to: str | None = None, codec: str | None = None) -> Any:
-        array = np.concatenate([*map(self.get, source)]) if isinstance(source, list) else self.get(source)
-        try:
-            return self._client.scatter(array, workers=[worker], direct=True, hash=False, timeout=2)
-        except (OSError, KeyError) as error:
-            raise WorkerLost(f"the worker {worker} is gone") from error
+        source: an array, a Frame, a Dask future, Rows of one, or a list of these to join along axis 0.
+            A future's data goes straight from the worker that holds it.
+        to: a place of that worker. At a device the value is a DeviceArray.
+        """
+        return _result(self.start_put(source, worker, to, codec))
 
-    def start_put(self, *args: Any, **options: Any) -> concurrent.futures.Future[Any]:
-        return self._pool.submit(self.put, *args, **options)
+    def get(self, source: Future[Any] | Rows, out: Array | None = None, codec: str | None = None) -> Array:
+        """Return the array of a Dask future, or Rows of it. With `out` it lands there."""
+        return _result(self.start_get(source, out, codec))
 
-    def start_get(self, *args: Any, **options: Any) -> concurrent.futures.Future[Any]:
-        return self._pool.submit(self.get, *args, **options)
+    def start_put(
+        self, source: Any, worker: str, to: str | None = None, codec: str | None = None
+    ) -> concurrent.futures.Future[Future[Any]]:
+        """Start `put`. Cancelling the result stops it."""
+        return self._start(self.put_async(source, worker, to, codec))
+
+    def start_get(
+        self, source: Future[Any] | Rows, out: Array | None = None, codec: str | None = None
+    ) -> concurrent.futures.Future[Array]:
+        """Start `get`. Cancelling the result stops it."""
+        return self._start(self.get_async(source, out, codec))
+
+    async def put_async(
+        self, source: Any, worker: str, to: str | None = None, codec: str | None = None
+    ) -> Future[Any]:
+        """Do `put`, on the client's event loop."""
+        codec = self._codec if codec is None else check_codec(codec)
+        parts = [_as_rows(part) for part in (source if isinstance(source, list) else [source])]
+        pieces = await asyncio.gather(*(self._locate(part, worker) for part in parts))
+        ends = [worker, *(piece.holder for piece in pieces if isinstance(piece, _Remote))]
+        return await self._watched(ends, self._put(pieces, worker, to and str(to), codec))
+
+    async def get_async(
+        self, source: Future[Any] | Rows, out: Array | None = None, codec: str | None = None
+    ) -> Array:
+        """Do `get`, on the client's event loop."""
+        codec, rows = self._codec if codec is None else check_codec(codec), _as_rows(source)
+        if not isinstance(rows.source, Future):
+            raise TypeError(f"get takes a Dask future or Rows of one, not {type(rows.source).__name__}")
+        if out is not None and not (isinstance(out, np.ndarray) and out.flags.writeable):
+            raise ValueError("out must be a writable NumPy array")
+        holder = await self._holder(rows.source, None)
+        return await self._watched([holder], self._get(holder, _held(rows), out, codec))
 
     def seconds(self, nbytes: int, worker: str) -> float:
-        return nbytes / 100e6
+        """Return how long so many plain bytes should take to `worker`, if they shrink as the earlier ones did."""
+        ratio = self.stats.wire_bytes / self.stats.plain_bytes if self.stats.plain_bytes else 1.0
+        return nbytes * max(ratio, 0.05) / self._peer(worker).link.rate
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        if self._client.status != "running":
+            work.close()
+            raise ConnectionError(f"the Dask client is {self._client.status}; connect again")
+        return asyncio.run_coroutine_threadsafe(work, self._client.loop.asyncio_loop)
+
+    async def _measure(self) -> None:
+        if workers := await self._client.scheduler.ncores():
+            await hooks.measure(self._client.rpc, max(workers))
+
+    async def _put(
+        self, pieces: list[Source | _Remote], worker: str, to: str | None, codec: str
+    ) -> Future[Any]:
+        layout = joined([piece.layout for piece in pieces])
+        # It is made first so that, whatever happens, dropping it releases the value.
+        future: Future[Any] = Future(f"array-{uuid.uuid4().hex}", self._client)
+        request = {
+            "op": "memferry_put",
+            "key": future.key,
+            "layout": pickle.dumps(layout),
+            "pieces": [
+                (piece.layout.nbytes, *(piece[:2] if isinstance(piece, _Remote) else (None, None)))
+                for piece in pieces
+            ],
+            "to": to,
+            "codec": codec,
+            "client": self._client.id,
+        }
+        async with pipeline.borrowed(self._client.rpc, worker) as comm:
+            await comm.write(request)
+            for piece in pieces:
+                if isinstance(piece, Source):
+                    await pipeline.send(comm, piece, self._peer(worker), codec, is_device(to), self.stats)
+            self.stats.add(pickle.loads((await pipeline.read(comm))["pulled"]))
+        if future.status == "pending":
+            self._client.futures[future.key].finish()
+        return future
+
+    async def _get(self, holder: str, held: Held, out: Array | None, codec: str) -> Array:
+        async with pipeline.borrowed(self._client.rpc, holder) as comm:
+            shape, dtype = await ask_for(comm, held, self._client.id, codec, False)
+            if out is not None and (out.shape, out.dtype) != (shape, dtype):
+                raise ValueError(f"out is {out.dtype} {out.shape}, but the array is {dtype} {shape}")
+            array = out if out is not None and out.flags.c_contiguous else np.empty(shape, dtype)
+            await pipeline.receive(comm, flat_bytes(np.asarray(array)), holder, codec, self.stats)
+        if out is None or out is array:
+            return array
+        await copy(out, array)
+        return out
+
+    async def _locate(self, rows: Rows, worker: str) -> Source | _Remote:
+        if not isinstance(rows.source, Future):
+            return Source.of(rows.source, rows.start, rows.stop, rows.item)
+        holder = await self._holder(rows.source, worker)
+
+        async def describe() -> _Remote:
+            async with pipeline.borrowed(self._client.rpc, holder) as comm:
+                await comm.write({"op": "memferry_describe", "held": _held(rows)})
+                return _Remote(holder, _held(rows), pickle.loads((await pipeline.read(comm))["layout"]))
+
+        return await self._watched([holder], describe())
+
+    async def _holder(self, future: Future[Any], preferred: str | None) -> str:
+        """Wait for `future`, and return a worker that holds its value. Raises the error of its task."""
+        state = self._client.futures.get(future.key)
+        if state is not None:
+            await state.wait()
+            if state.status == "error":
+                raise state.exception.with_traceback(state.traceback)
+        holders: list[str] = (await self._client.scheduler.who_has(keys=[future.key])).get(future.key, [])
+        if not holders:
+            raise WorkerLost(f"no worker holds {future.key} any more; send or compute it again")
+        return preferred if preferred in holders else holders[0]
+
+    async def _watched(self, workers: list[str], work: Coroutine[Any, Any, T]) -> T:
+        """Return what `work` does, or raise WorkerLost soon after one of `workers` has gone."""
+        task = asyncio.create_task(work)
+        try:
+            while not (await asyncio.wait([task], timeout=_WATCH_SECONDS))[0]:
+                present = await self._client.scheduler.ncores(workers=workers)
+                if (gone := set(workers) - set(present)) and not task.done():
+                    raise WorkerLost(f"the cluster has no worker at {min(gone)}; use another")
+            return task.result()
+        except CommClosedError as error:
+            ends = " and ".join(dict.fromkeys(workers))
+            raise WorkerLost(f"a transfer with {ends} broke off: {error}") from error
+        finally:
+            if task.cancel():
+                with contextlib.suppress(Exception, asyncio.CancelledError):
+                    await task
+
+
+def _as_rows(source: Any) -> Rows:
+    return source if isinstance(source, Rows) else Rows(source)
+
+
+def _held(rows: Rows) -> Held:
+    start, stop = (None if row is None else int(row) for row in (rows.start, rows.stop))
+    return rows.source.key, start, stop, rows.item
+
+
+def _result(running: concurrent.futures.Future[T]) -> T:
+    try:
+        return running.result()
+    finally:
+        running.cancel()  # After Ctrl-C.

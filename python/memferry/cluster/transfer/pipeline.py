@@ -1,0 +1,228 @@
+"""One run of bytes over one of Dask's comms, in batches.
+
+The sender reads and packs a batch while earlier ones cross the link, and the receiver unpacks one while later
+ones arrive. It answers each once that has landed, which bounds the memory at both ends and times the link.
+Either side may send an error in place of its next message.
+"""
+
+import asyncio
+import collections
+import concurrent.futures
+import contextlib
+import errno
+import functools
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from typing import Any, TypeVar
+
+import numpy as np
+from distributed.comm.core import Comm, CommClosedError
+from distributed.comm.tcp import TCP
+from distributed.core import ConnectionPool, clean_exception
+from tornado.iostream import StreamClosedError
+
+from memferry._core import FrameError
+from memferry.cluster.transfer import batches, hooks
+from memferry.cluster.transfer.batches import NONE, Batch, Stats
+from memferry.cluster.transfer.chooser import Chooser
+from memferry.cluster.transfer.ends import TILE, Source, flat_bytes
+from memferry.cluster.transfer.link import Link
+from memferry.device.array import DeviceArray
+from memferry.memory import Array
+
+T = TypeVar("T")
+
+# Batches that may be unanswered. Each is a few milliseconds of the link, and 4 MiB at most.
+_WINDOW = 8
+
+# It starts no thread until it is used, and its work is in native code that releases the GIL.
+_threads = concurrent.futures.ThreadPoolExecutor(32, "mf-transfer")
+
+
+class Peer:
+    """The link to one process. Long runs take turns on it, so that the first is not slowed by the second."""
+
+    def __init__(self) -> None:
+        self.link = Link()
+        self.turn = asyncio.Lock()
+
+
+def peers() -> Callable[[str], Peer]:
+    """Return a function that gives the Peer of each name, for use on one event loop."""
+    return functools.lru_cache(4096)(lambda name: Peer())
+
+
+async def in_thread(work: Callable[..., T], *arguments: Any) -> T:
+    """Return what `work` does. When cancelled it still waits for that, which may be writing to an array."""
+    running = asyncio.get_running_loop().run_in_executor(_threads, work, *arguments)
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        with contextlib.suppress(Exception):
+            await running
+        raise
+
+
+async def together(*steps: Coroutine[Any, Any, None]) -> None:
+    """Run the steps at once. The first error cancels the others, and is raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for step in steps:
+                group.create_task(step)
+    except ExceptionGroup as errors:
+        first = errors.exceptions[0]
+    else:
+        return
+    raise first
+
+
+@contextlib.asynccontextmanager
+async def borrowed(pool: ConnectionPool, address: str) -> AsyncIterator[Comm]:
+    """Give one of the pool's comms. After an error it is closed, since messages may be under way."""
+    comm = await pool.connect(address)
+    try:
+        yield comm
+    except BaseException:
+        comm.abort()
+        raise
+    finally:
+        pool.reuse(address, comm)
+
+
+async def read(comm: Comm) -> dict[str, Any]:
+    """Return the next message, or raise the error that came in its place."""
+    # A comm aborts when its read is cancelled, and could then not carry the error that caused that.
+    reading = asyncio.ensure_future(comm.read())
+    reading.add_done_callback(lambda _: reading.cancelled() or reading.exception())
+    message: dict[str, Any] = await asyncio.shield(reading)
+    if message.get("status") in ("error", "uncaught-error"):
+        _, error, traceback = clean_exception(**message)
+        raise (error or OSError(message["exception_text"])).with_traceback(traceback)
+    return message
+
+
+async def send(comm: Comm, source: Source, peer: Peer, codec: str, to_device: bool, stats: Stats) -> None:
+    """Send the bytes of `source`, and return when all have landed."""
+    size = source.layout.nbytes
+    chooser = Chooser(peer.link, codec, item_size=source.layout.dtype.itemsize, to_device=to_device)
+    unanswered: collections.deque[tuple[Batch, float]] = collections.deque()
+    answered = asyncio.Event()
+
+    async def write_batches() -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            packed = stack.enter_context(contextlib.closing(_packed(source, chooser, codec)))
+            left = size
+            while left:
+                batch = await in_thread(next, packed)
+                if left == size and batch.size < size:
+                    await stack.enter_async_context(peer.turn)
+                unanswered.append((batch, time.perf_counter()))
+                await _write_batch(comm, batch)
+                left -= batch.size
+                # Until the link is measured batches go uncompressed, so few go ahead.
+                while left and len(unanswered) >= (_WINDOW if peer.link.measured else 2):
+                    answered.clear()
+                    await answered.wait()
+
+    async def read_answers() -> None:
+        left = size
+        while left:
+            answer = await read(comm)
+            batch, sent = unanswered.popleft()
+            peer.link.delivered(len(batch.stored), sent, time.perf_counter() - answer["held"])
+            chooser.unpacked(batch, answer["unpacking"])
+            stats.count(batch)
+            left -= batch.size
+            answered.set()
+
+    await together(write_batches(), read_answers())
+    if peer.link.measured and not comm.same_host:
+        hooks.network.rate = peer.link.rate
+
+
+def _packed(source: Source, chooser: Chooser, codec: str) -> Generator[Batch]:
+    if codec == "842" and isinstance(source.data, DeviceArray):
+        flat = flat_bytes(source.data)
+        flat._copies.wait()
+        yield from (batches.pack_on_device(flat[at : at + TILE]) for at in range(0, len(flat), TILE))
+        return
+    with contextlib.closing(source.tiles()) as tiles:
+        for tile in tiles:
+            done = 0
+            while done < len(tile):
+                batch = chooser.pack(tile[done : done + chooser.batch_size()])
+                done += batch.size
+                yield batch
+
+
+async def receive(comm: Comm, into: Array | DeviceArray, sender: str, codec: str, stats: Stats) -> None:
+    """Fill `into`, a flat array of bytes, with what `send` sends. `sender` is its name in errors."""
+    arrived: asyncio.Queue[tuple[Batch, Array | DeviceArray, float]] = asyncio.Queue()
+
+    async def read_batches() -> None:
+        done = 0
+        while done < len(into):
+            header = await read(comm)
+            room = into[done : done + header["size"]]
+            if not 0 < header["size"] == len(room) or header["stored"] > 2 * len(room) + 4096:
+                raise FrameError(errno.EBADMSG, f"a batch from {sender} has a damaged header")
+            arrived.put_nowait((await _read_batch(comm, header, room), room, time.perf_counter()))
+            done += len(room)
+
+    async def land_batches() -> None:
+        done = 0
+        while done < len(into):
+            batch, room, arrival = await arrived.get()
+            try:
+                seconds = await in_thread(_timed_unpack, batch, room, codec == "842")
+            except FrameError as error:
+                raise FrameError(
+                    errno.EBADMSG,
+                    f"bytes {done} to {done + batch.size} of an array from {sender} arrived damaged: "
+                    f"{error.strerror}; check the network and the memory of both machines",
+                ) from None
+            stats.count(batch)
+            await comm.write({"held": time.perf_counter() - arrival, "unpacking": seconds})
+            done += batch.size
+
+    await together(read_batches(), land_batches())
+
+
+def _timed_unpack(batch: Batch, room: Array | DeviceArray, on_device: bool) -> float:
+    start = time.perf_counter()
+    batches.unpack(batch, room, on_device=on_device)
+    return time.perf_counter() - start
+
+
+# A comm reads each message into memory of its own. So over TCP and TLS the stored bytes follow the message on
+# the comm's stream, where uncompressed ones can be read straight into the array.
+
+
+async def _write_batch(comm: Comm, batch: Batch) -> None:
+    header = {"codec": batch.codec, "size": batch.size, "stored": len(batch.stored), "sum": batch.checksum}
+    if not isinstance(comm, TCP):
+        await comm.write({**header, "bytes": bytes(batch.stored)})
+        return
+    await comm.write(header)
+    with _stream_of(comm) as stream:
+        stream.write(batch.stored)
+
+
+async def _read_batch(comm: Comm, header: dict[str, Any], room: Array | DeviceArray) -> Batch:
+    if not isinstance(comm, TCP):
+        return Batch(header["codec"], header["size"], memoryview(header["bytes"]), header["sum"])
+    if not (header["codec"] == NONE and isinstance(room, np.ndarray)):
+        room = np.empty(header["stored"], np.uint8)
+    with _stream_of(comm) as stream:
+        await stream.read_into(room.data)
+    return Batch(header["codec"], header["size"], room.data, header["sum"])
+
+
+@contextlib.contextmanager
+def _stream_of(comm: TCP) -> Generator[Any]:
+    try:
+        if comm.stream is None:
+            raise StreamClosedError
+        yield comm.stream
+    except StreamClosedError as error:
+        raise CommClosedError(f"the connection to {comm.peer_address} closed during a transfer") from error
