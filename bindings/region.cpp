@@ -54,6 +54,14 @@ void bind_region(nb::module_& module) {
       },
       "dst"_a, "src"_a, "compress"_a.none());
   module.def("unpacked", unpacked, "frame"_a, nb::call_guard<WithoutGil>());
+  module.def("frame_of", [](const Region& region, const ArrayInfo& array) {
+    std::vector<std::byte> frame;
+    {
+      const WithoutGil unlocked;
+      frame = frame_of(region, &array);
+    }
+    return nb::bytes(frame.data(), frame.size());
+  });
   module.def("stored_size", stored_size, "region"_a, nb::call_guard<WithoutGil>());
   module.def(
       "when_all",

@@ -25,12 +25,17 @@ Order order_from(nb::handle order) {
 
 void make_stream(ArrayStream* self, const std::vector<std::pair<nb::handle, bool>>& arrays,
                  std::uint64_t budget, std::uint64_t tile, std::uint64_t halo, bool copy, std::string to,
-                 nb::handle order, unsigned copy_threads) {
-  StreamOptions options{budget, tile, halo, false, copy, std::move(to), order_from(order), copy_threads};
+                 nb::handle order, unsigned copy_threads, std::optional<bool> decode_on_device) {
+  StreamOptions options{
+      budget, tile, halo, false, copy, std::move(to), order_from(order), copy_threads, decode_on_device};
   std::vector<StreamedArray> views;
   for (const auto& [array, write_back] : arrays) {
     if (nb::isinstance<Frame>(array)) {
       views.emplace_back(PackedArray(nb::cast<Frame>(array)));
+      continue;
+    }
+    if (nb::isinstance<nb::tuple>(array)) {
+      views.emplace_back(PackedArray(nb::cast<Region>(array[0]), nb::cast<ArrayInfo>(array[1])));
       continue;
     }
     ArrayView view = view_of(array);
@@ -43,7 +48,8 @@ void make_stream(ArrayStream* self, const std::vector<std::pair<nb::handle, bool
 }
 
 // A tile as np.ndarray takes it: memory, offset, rows and strides. On a device the memory is a Region.
-using TileParts = std::tuple<std::variant<Memory, Region>, std::int64_t, std::uint64_t, std::vector<std::int64_t>>;
+using TileParts =
+    std::tuple<std::variant<Memory, Region>, std::int64_t, std::uint64_t, std::vector<std::int64_t>>;
 
 std::optional<std::tuple<std::uint64_t, std::uint64_t, std::vector<TileParts>>> next_step(
     ArrayStream& stream) {
@@ -77,7 +83,7 @@ void bind_stream(nb::module_& module) {
 
   nb::class_<ArrayStream>(module, "ArrayStream")
       .def("__init__", make_stream, "arrays"_a, "budget"_a, "tile"_a, "halo"_a, "copy"_a, "to"_a,
-           "order"_a.none(), "copy_threads"_a)
+           "order"_a.none(), "copy_threads"_a, "decode_on_device"_a.none())
       .def("next", next_step)
       .def("close",
            [](ArrayStream& stream) {

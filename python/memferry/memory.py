@@ -72,7 +72,8 @@ def plain_layout(shape: int | Sequence[int], dtype: npt.DTypeLike) -> tuple[tupl
 def where(data: object) -> dict[str, int]:
     """Return how many of the bytes of `data` lie at each place. Untouched pages lie nowhere.
 
-    A strided array counts with its gaps, an Arena with the free room in its pages, and a PackedArray as stored.
+    A strided array counts with its gaps, an Arena with the free room in its pages, and a PackedArray
+    as it is stored.
     """
     if isinstance(data, Arena):
         return data._native.where()

@@ -16,7 +16,14 @@ from memferry.memory import Array, as_array, empty, require_plain
 from memferry.packed import PackedArray
 
 
-def copy(dst: object, src: object, *, engine: str | None = None, after: Ticket | None = None, compress: bool | None = None) -> Ticket:
+def copy(
+    dst: object,
+    src: object,
+    *,
+    engine: str | None = None,
+    after: Ticket | None = None,
+    compress: bool | None = None,
+) -> Ticket:
     """Start to copy `src` to `dst`, which may be strided and may overlap. Nothing is cast.
 
     Arrays of one shape are copied item by item. Otherwise both must be C-contiguous and of one size.
@@ -38,7 +45,9 @@ def copy(dst: object, src: object, *, engine: str | None = None, after: Ticket |
     if type(dst) is not np.ndarray or type(src) is not np.ndarray:
         ends = _unseen_end(dst), _unseen_end(src)
         if any(ends):
-            return _copy_with_device(ends[0] or as_array(dst), ends[1] or as_array(src), engine, after, compress)
+            return _copy_with_device(
+                ends[0] or as_array(dst), ends[1] or as_array(src), engine, after, compress
+            )
     to, source = as_array(dst), as_array(src)
     if to.shape != source.shape or to.dtype != source.dtype:
         to, source = _as_equal_bytes(to, source)
@@ -145,7 +154,9 @@ def _unseen_end(data: object) -> End | None:
     return End(data.shape, data.dtype, region, True)
 
 
-def _copy_with_device(dst: End | Array, src: End | Array, engine: str | None, after: Ticket | None, compress: bool | None) -> Ticket:
+def _copy_with_device(
+    dst: End | Array, src: End | Array, engine: str | None, after: Ticket | None, compress: bool | None
+) -> Ticket:
     _require_match(dst, src)
     on_device = [end for end in (dst, src) if isinstance(end, End)]
     for end in on_device:
@@ -160,7 +171,9 @@ def _copy_with_device(dst: End | Array, src: End | Array, engine: str | None, af
         packed = empty(dst.shape, dst.dtype)
         return _core.copy(dst, packed, "", _copy_with_device(packed, src, engine, after, compress))
     to, source = (end.region if isinstance(end, End) else _core.Region.of(end) for end in (dst, src))
-    return in_turn(on_device, after, lambda turn: _core.copy_regions([(to, source)], engine or "", turn, compress))
+    return in_turn(
+        on_device, after, lambda turn: _core.copy_regions([(to, source)], engine or "", turn, compress)
+    )
 
 
 def _require_contiguous(end: End, role: str) -> None:

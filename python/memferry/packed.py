@@ -8,6 +8,7 @@ import numpy.typing as npt
 
 from memferry import _core
 from memferry._core import Place, Region
+from memferry.codec.arrays import describe
 from memferry.device.array import Copies
 from memferry.device.ends import End
 
@@ -63,7 +64,7 @@ class PackedArray:
         if isinstance(rows, slice) and rows.step in (None, 1):
             chosen = range(len(self))[rows]
             first, shape = chosen.start, (len(chosen), *self._shape[1:])
-        elif isinstance(rows, int | np.integer):
+        elif isinstance(rows, int | np.integer) and not isinstance(rows, bool):
             if not -len(self) <= rows < len(self):
                 raise IndexError(f"there is no row {rows} in an array of {len(self)}")
             first, shape = int(rows) % len(self), self._shape[1:]
@@ -80,16 +81,29 @@ class PackedArray:
         _core.copy_regions([(plain, self._region)]).wait()
         return np.ndarray(self._shape, self._dtype, plain.memory())
 
+    def to_frame(self) -> bytes:
+        """Return a frame of it, as `codec.compress` does, but from the chunks as they are stored."""
+        return _core.frame_of(*self._settled())
+
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> npt.NDArray[Any]:
         if copy is False:
             raise ValueError("an array at packed has no memory to share; decode it first, with to_numpy()")
         return np.asarray(self.to_numpy(), dtype)
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("an array at packed cannot leave this process; use memferry.codec.compress")
+        raise TypeError("an array at packed cannot leave this process; use to_frame()")
 
     def __repr__(self) -> str:
         return f"<PackedArray {self._shape} {self._dtype} in {_core.format_size(self.stored_size)}>"
+
+    def _settled(self) -> tuple[Region, _core.ArrayInfo]:
+        """Return its bytes and what they hold, once the copies under way have ended."""
+        self._copies.wait()
+        return self._region, describe(self._dtype, self._shape, False, 0)
+
+    def _outline(self) -> npt.NDArray[Any]:
+        """Return an array with this shape and dtype that takes no memory."""
+        return np.broadcast_to(np.empty((), self._dtype), self._shape)
 
     def _end(self) -> End:
         return End(self._shape, self._dtype, self._region, True, hold_later_work=self._copies.add)

@@ -22,8 +22,7 @@ std::vector<TileSource> make_sources(std::vector<StreamedArray> arrays, const St
   std::vector<ArrayView> views;
   std::vector<std::optional<PackedSource>> packed(arrays.size());
   for (std::size_t i = 0; i < arrays.size(); ++i) {
-    if (auto* one = std::get_if<PackedArray>(&arrays[i]))
-      packed[i].emplace(std::move(*one), options.mover != nullptr ? *options.mover : Mover::shared());
+    if (auto* one = std::get_if<PackedArray>(&arrays[i])) packed[i].emplace(std::move(*one), options);
     views.push_back(packed[i] ? packed[i]->outline() : std::get<ArrayView>(std::move(arrays[i])));
   }
   for (const ArrayView& array : views) {

@@ -16,23 +16,34 @@ constexpr std::uint64_t kMemoryPerPackedRun = 512;
 }  // namespace
 
 PackedArray::PackedArray(Frame stored)
-    : frame(std::move(stored)), array(frame.array().value_or(ArrayInfo{"|u1", 1, {frame.size()}})) {}
+    : frame(std::move(stored)),
+      plain(unpacked(*frame)),
+      array(frame->array().value_or(ArrayInfo{"|u1", 1, {plain.size}})) {}
+
+PackedArray::PackedArray(Region bytes, ArrayInfo described)
+    : plain(std::move(bytes)), array(std::move(described)) {
+  if (plain.place == nullptr || !is_packed(*plain.place)) {
+    throw Error::invalid("these bytes are not at a packed place; stream them as a plain array");
+  }
+}
 
 PackedArray::PackedArray(Frame stored, std::uint64_t item_size) : PackedArray(std::move(stored)) {
   const std::uint64_t size =
       std::accumulate(array.shape.begin(), array.shape.end(), array.item_size, std::multiplies{});
-  if (item_size == 0 || (frame.array() ? array.item_size != item_size : size % item_size != 0)) {
-    throw Error::invalid(frame.name() + " holds " + std::to_string(size) + " bytes of " + array.dtype +
+  if (item_size == 0 || (frame->array() ? array.item_size != item_size : size % item_size != 0)) {
+    throw Error::invalid(frame->name() + " holds " + std::to_string(size) + " bytes of " + array.dtype +
                          ", which are not items of " + std::to_string(item_size) +
                          " bytes; stream it as the type that it has");
   }
   array = {array.dtype, item_size, {size / item_size}, false, array.offset};
 }
 
-PackedSource::PackedSource(PackedArray packed, Mover& mover)
-    : packed_(std::move(packed)), mover_(&mover), plain_(unpacked(packed_.frame)) {
+PackedSource::PackedSource(PackedArray packed, const StreamOptions& options)
+    : packed_(std::move(packed)),
+      mover_(options.mover != nullptr ? options.mover : &Mover::shared()),
+      hints_{.compress = options.decode_on_device} {
   const ArrayInfo& array = packed_.array;
-  const char* fault = array.shape.empty() ? "has no axis" : framing::fault_of(array, plain_.size);
+  const char* fault = array.shape.empty() ? "has no axis" : framing::fault_of(array, packed_.plain.size);
   if (fault != nullptr) throw Error::invalid("the array in " + name() + " " + fault + ", so it has no rows");
   const std::uint64_t row_items =
       std::accumulate(array.shape.begin() + 1, array.shape.end(), std::uint64_t{1}, std::multiplies{});
@@ -40,7 +51,8 @@ PackedSource::PackedSource(PackedArray packed, Mover& mover)
   cell_size_ = array.fortran_order ? array.item_size : row_items * array.item_size;
   // A tile has at least one row, however large the frame says that is.
   const std::uint64_t row_size = columns_ * cell_size_;
-  if (array.shape[0] != 0 && row_size > 64 * MiB) packed_.frame.vouch({array.offset, row_size});
+  if (packed_.frame && array.shape[0] != 0 && row_size > 64 * MiB)
+    packed_.frame->vouch({array.offset, row_size});
 }
 
 ArrayView PackedSource::outline() const {
@@ -81,9 +93,14 @@ Ticket PackedSource::load(const Region& tile, Rows rows, std::span<const std::ui
     const std::uint64_t row = gathered.empty() ? rows.start : gathered[run % per_column];
     const std::uint64_t cell = run / per_column * packed_.array.shape[0] + row;
     transfers[run] = {tile.slice(run * runs.size, runs.size),
-                      plain_.slice(packed_.array.offset + cell * cell_size_, runs.size)};
+                      packed_.plain.slice(packed_.array.offset + cell * cell_size_, runs.size)};
   }
-  return mover_->copy(std::move(transfers));
+  return mover_->copy(std::move(transfers), {.hints = hints_});
+}
+
+std::string PackedSource::explain_route(const Place& device) const {
+  if (columns_ > 1) return "decoded on the host, since it is in Fortran order";
+  return mover_->plan(device, packed_.plain, hints_).why;
 }
 
 }  // namespace memferry

@@ -6,11 +6,12 @@
 
 namespace memferry {
 
-/// Decodes rows of an array that lies in a frame. A tile has no gaps, and the array's order of axes.
+/// Decodes rows of an array that lies in a frame or at "packed". A tile has no gaps, and the array's order of
+/// axes.
 class PackedSource {
  public:
-  /// Throws if the array does not lie within the frame.
-  PackedSource(PackedArray packed, Mover& mover);
+  /// Throws if the array does not lie within its bytes.
+  PackedSource(PackedArray packed, const StreamOptions& options);
 
   /// The array's item size and shape. It has no address, so its data is null and its strides are zero.
   [[nodiscard]] ArrayView outline() const;
@@ -26,7 +27,10 @@ class PackedSource {
   /// Starts to decode `rows` into `tile`, or if `gathered` is not empty, those rows.
   [[nodiscard]] Ticket load(const Region& tile, Rows rows, std::span<const std::uint64_t> gathered) const;
 
-  [[nodiscard]] const std::string& name() const noexcept { return packed_.frame.name(); }
+  [[nodiscard]] std::string name() const { return packed_.frame ? packed_.frame->name() : "packed memory"; }
+
+  /// Where large tiles are decoded on their way to `device`, and why.
+  [[nodiscard]] std::string explain_route(const Place& device) const;
 
  private:
   // A tile is `count` runs of `size` bytes, each from another part of the array.
@@ -37,7 +41,7 @@ class PackedSource {
 
   PackedArray packed_;
   Mover* mover_;
-  Region plain_;
+  Hints hints_;
   std::uint64_t columns_ = 1;    // 1 in C order.
   std::uint64_t cell_size_ = 0;  // The bytes of one row in one column.
 };

@@ -95,7 +95,7 @@ const Place& TileSource::place_when_resident() const {
 std::string TileSource::explain(std::optional<unsigned> threads) const {
   if (packed_)
     return "tiles are decoded from " + packed_->name() + " into " +
-           (device_ != nullptr ? *device_ : place_).name;
+           (device_ != nullptr ? device_->name + ": " + packed_->explain_route(*device_) : place_.name);
   std::string text;
   if (device_ != nullptr) {
     text = "tiles are copied to " + device_->name + " through pinned buffers";

@@ -1,4 +1,6 @@
 // Copies that cross a device's link compressed. Only a stand-in clock is read, which the link's bytes move.
+#include <thread>
+
 #include "memferry/codec/frame.hpp"
 #include "memferry/memory/file.hpp"
 #include "memferry/move/device.hpp"
@@ -76,9 +78,13 @@ class CompressedHops : public ::testing::TestWithParam<std::string> {
     return ::testing::AssertionFailure() << plan.why;
   }
 
+  void await_kernel(const Region& dst, const Region& src) const {
+    while (plans(dst, src, false, "being built")) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+
   const std::shared_ptr<SlowLink> link =
       std::make_shared<SlowLink>(GetParam() == "cl" ? make_opencl_engine() : make_cuda_engine());
-  detail::Router router{{link},
+  detail::Router router{{link, make_packed_engine()},
                         {},
                         {.least_sample = 256 * KiB,
                          .patience = std::chrono::milliseconds(1000),
@@ -125,6 +131,21 @@ TEST_P(CompressedHops, TakeThePackedTierAndFramesAsTheyAreStored) {
   }
 }
 
+TEST_P(CompressedHops, FillThePackedTierWithWhatTheDeviceEncodes) {
+  const Bytes bytes = mixed_bytes(MiB + 200'003, 6);
+  const Region there = on_device(bytes);
+  for (const Extent part : {Extent{0, bytes.size()}, {5, 9}, {70'001, MiB + 65'536}}) {
+    const Region tier = Buffer("packed", bytes.size()).region();
+    const double crossed =
+        send(tier.slice(part.offset, part.size), there.slice(part.offset, part.size), true);
+    EXPECT_TRUE(part.size < KiB || crossed < 0.5) << crossed;
+    Bytes expected(bytes.size());
+    std::memcpy(&expected[part.offset], &bytes[part.offset], part.size);
+    EXPECT_TRUE(same_bytes(decompress(frame_of(tier)), expected));
+  }
+  EXPECT_TRUE(plans(Buffer("packed", 1).region(), there, true, "encoded on the device", {.compress = true}));
+}
+
 TEST_P(CompressedHops, ReportDamageThatTheDeviceOrTheHostFinds) {
   const Bytes bytes = mixed_bytes(300'000, 3);
   Bytes stored = compress(bytes);
@@ -159,6 +180,7 @@ TEST_P(CompressedHops, BeginOnASlowLinkStopOnNoiseAndBeginAgain) {
     };
     EXPECT_TRUE(plans(dst, src, false, "not been tried"));
     EXPECT_EQ(send_checked(keys), 1);
+    await_kernel(dst, src);
     EXPECT_LT(send_checked(keys), 0.3);
     EXPECT_TRUE(plans(dst, src, true, "as seen"));
     (void)send_checked(noise);
@@ -174,6 +196,7 @@ TEST_P(CompressedHops, TakePackedBytesOnceThatWinsAndGoPlainIfItFails) {
               noise = compress(random_bytes(MiB, 5));
   const Region src = unpacked(Frame(Region::of(std::span(stored)))), dst = on_device(Bytes(MiB));
   EXPECT_EQ(send(dst, src), 1);
+  await_kernel(dst, src);
   EXPECT_LT(send(dst, src), 0.3);
   EXPECT_TRUE(plans(dst, src, true, "decoded on the device"));
   EXPECT_TRUE(plans(dst, unpacked(Frame(Region::of(std::span(noise)))), false, "has not shrunk"));

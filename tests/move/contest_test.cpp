@@ -18,11 +18,12 @@ class Hop : public ::testing::Test {
     const Deadline began = now_;
     std::uint64_t compressed = 0;
     for (std::uint64_t sent = 0; sent < total;) {
-      const Contest::Turn turn = contest.begin(each - sent % each);
+      const Contest::Turn turn = contest.begin(each - sent % each, ready);
       const double speed = turn.compressed ? std::min(codec, link / ratio) : link;
-      const double seconds = static_cast<double>(turn.bytes) / speed + (turn.warms_up ? 2 : 0);
+      const double seconds = static_cast<double>(turn.bytes) / speed;
       now_ += std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
-      turn.compressed&& ratio > 0.9 ? contest.forfeit(turn, "noise") : contest.finish(turn);
+      const bool in_vain = turn.compressed && ratio > 0.9;
+      in_vain ? contest.forfeit(turn, "noise") : contest.finish(turn);
       compressed += turn.compressed ? turn.bytes : 0;
       sent += turn.bytes;
     }
@@ -35,6 +36,7 @@ class Hop : public ::testing::Test {
   }
 
   double link = 1e9, codec = 4e9, ratio = 1.0 / 3;
+  bool ready = true;
   const packed::ContestRules rules{.now = [this] { return now_; }};
   Contest contest{rules, 8e9};
 
@@ -75,7 +77,7 @@ TEST_F(Hop, IsNeverTriedCompressedOnALinkFasterThanTheCores) {
   link = 25e9;
   EXPECT_EQ(send(500 * GiB).compressed_share, 0);
   EXPECT_TRUE(says("25.0 GB/s is too near")) << contest.why();
-  EXPECT_EQ(contest.begin(100 * GiB).bytes, 100 * GiB);
+  EXPECT_EQ(contest.begin(100 * GiB, true).bytes, 100 * GiB);
 }
 
 TEST_F(Hop, StopsOnNoiseAndComesBackAfterIt) {
@@ -104,11 +106,11 @@ TEST_F(Hop, StopsWhenTheCodecSlowsOrTheLinkRecovers) {
   EXPECT_FALSE(contest.compresses());
 }
 
-TEST_F(Hop, KeepsOtherCopiesPlainWhileTheKernelIsBuilt) {
-  (void)send(500 * MiB, 500 * MiB);
-  const Contest::Turn first = contest.begin(GiB), second = contest.begin(GiB);
-  EXPECT_TRUE(first.compressed && first.warms_up);
-  EXPECT_FALSE(second.compressed);
+TEST_F(Hop, StaysPlainUntilTheKernelIsBuilt) {
+  ready = false;
+  EXPECT_EQ(send(4 * GiB).compressed_share, 0);
+  ready = true;
+  EXPECT_TRUE(contest.begin(GiB, ready).compressed);
 }
 
 }  // namespace

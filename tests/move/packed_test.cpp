@@ -70,6 +70,20 @@ TEST(PackedPlace, ServesAForkedChild) {
   EXPECT_TRUE(same_bytes(plain_of(region), bytes));
 }
 
+TEST(FrameOf, IsWhatTheWriterMakesOfTheSameChunks) {
+  const Bytes bytes = mixed_bytes(300'001, 8);
+  const ArrayInfo array{"<i8", 8, {1000, 3}};
+  EXPECT_TRUE(same_bytes(frame_of(packed_of(bytes), &array), compress(bytes, {}, array)));
+  EXPECT_TRUE(same_bytes(frame_of(Region::of(std::span(bytes))), compress(bytes)));
+  // With several pages of index.
+  const Bytes small_chunks = compress(bytes, {.codec = {Method::lz4}, .chunk_size = 128});
+  const Region plain = unpacked(Frame(Region::of(std::span(small_chunks))));
+  EXPECT_TRUE(same_bytes(frame_of(plain), small_chunks));
+  EXPECT_TRUE(same_bytes(decompress(frame_of(plain.slice(1280, 256))), std::span(bytes).subspan(1280, 256)));
+  EXPECT_TRUE(
+      fails(ErrorKind::invalid_argument, "past the end", [&] { (void)frame_of(plain.slice(0, 8), &array); }));
+}
+
 TEST(UnpackedFrame, GivesAnyRangesFromMemoryAndFromWarmAndColdFiles) {
   const Bytes bytes = mixed_bytes(2 * MiB + 5, 5);
   const TempDir dir;

@@ -1,8 +1,9 @@
 """The packed place from Python, packed bytes on their way to a device, and the kernels under NVRTC."""
 
 import ctypes
-import importlib.metadata
+import itertools
 import json
+import os
 import pickle
 from pathlib import Path
 
@@ -54,7 +55,8 @@ def test_what_a_packed_array_cannot_do_is_said():
         (ValueError, "does not cast", lambda: mf.copy(array, np.zeros(100))),
         (TypeError, "no step", lambda: array[::2]),
         (IndexError, "no row 100", lambda: array[100]),
-        (ValueError, "to_numpy", lambda: mf.stream(array)),
+        (ValueError, "to_numpy", lambda: np.asarray(array, copy=False)),
+        (ValueError, "read-only", lambda: mf.stream(array, write_back=True)),
         (TypeError, "cannot leave", lambda: pickle.dumps(array)),
         (MemoryError, "of packed", lambda: mf.empty(2**60, "u1", place="packed")),
         (ValueError, "read-only", lambda: mf.copy(mf.codec.Frame(mf.codec.compress(keys(100))), array)),
@@ -86,6 +88,46 @@ def test_a_packed_cache_holds_more_than_its_capacity(folder):
     assert (cache.stats.hits, cache.stats.evictions) == (1, 0)
 
 
+def test_an_entry_gives_its_packed_bytes(folder):
+    table = keys((100_000, 2))
+    cache = mf.Cache("packed", "2MiB")
+    for source in (table, save_cold(folder / "cold.npy", table)):
+        whole, part = cache.access(source).packed(), cache.access(source[777:9000]).packed()
+        cache.clear()
+        assert np.array_equal(whole, table) and np.array_equal(part, table[777:9000])
+        assert whole.stored_size < table.nbytes / 4
+    assert cache.access(table[:0]).packed().shape == (0, 2)
+    noise = np.random.default_rng(0).bytes(3 << 20)
+    for error, words, action in [
+        (ValueError, "read-only", lambda: mf.fill(whole)),
+        (ValueError, "C-contiguous", cache.access(table.T).packed),
+        (MemoryError, "cache holds", cache.access(noise).packed),
+        (ValueError, "not packed", mf.Cache("local", "2MiB", copy=True).access(table).packed),
+    ]:
+        with pytest.raises(error, match=words):
+            action()
+
+
+@pytest.mark.parametrize("options", [{"tile": 7000, "halo": 2}, {"order": [19_999, 0, 7, 7] * 3, "tile": 5}])
+def test_a_packed_array_streams(options):
+    table = keys((30_000, 3))
+    steps = list(mf.stream(table[10_000:], packed(table)[10_000:], **options))
+    assert len(steps) == 3 and all(np.array_equal(*tiles) for tiles in steps)
+
+
+@pytest.mark.parametrize("place", ["cl", "gpu"])
+def test_a_stream_decodes_tiles_where_it_is_told(place, folder):
+    table, place = keys((50_000, 3)), place_or_skip(place)
+    mf.codec.save(folder / "table.mfz", table, "842")
+    for source, there in itertools.product((packed(table), folder / "table.mfz"), (True, False)):
+        evict([folder / "table.mfz"])
+        with mf.trace(folder / "trace.json"):
+            tiles = mf.stream(source, to=place, tile=11_111, decode_on_device=there)
+            assert np.array_equal(np.concatenate([tile.to_numpy() for tile in tiles]), table)
+        assert ("copy: 842" in (folder / "trace.json").read_text()) == there
+        assert f"decoded on the {'device' if there else 'host'}" in tiles.explain()
+
+
 @pytest.mark.parametrize("place", ["cl", "gpu"])
 def test_a_hint_says_where_packed_bytes_are_decoded(place, folder):
     column = keys(300_000)
@@ -101,8 +143,26 @@ def test_a_hint_says_where_packed_bytes_are_decoded(place, folder):
                 mf.copy(there, source, compress=compress).wait()
             assert ("copy: 842" in (folder / "trace.json").read_text()) == compress
             assert np.array_equal(there.to_numpy(), column)
-    mf.copy(back := mf.empty(column.shape, column.dtype, place="packed"), there, compress=True).wait()
-    assert np.array_equal(back, column)
+
+
+@pytest.mark.parametrize("place", ["cl", "gpu"])
+def test_a_device_encodes_a_frame(place, folder):
+    table = keys((70_001, 3))
+    mf.copy(there := mf.empty(table.shape, table.dtype, place=place_or_skip(place)), table).wait()
+    back = mf.empty(table.shape, table.dtype, place="packed")
+    with mf.trace(folder / "trace.json"):
+        mf.copy(back, there, compress=True).wait()
+    trace = (folder / "trace.json").read_text()
+    assert "copy: 842" in trace and "copy: packed" not in trace
+    frame = back.to_frame()
+    assert len(frame) < table.nbytes / 4
+    np.testing.assert_array_equal(mf.codec.Frame(frame), table, strict=True)
+
+
+def test_any_rows_become_the_frame_that_compress_makes():
+    array = packed(table := keys((30_000, 4)))
+    for rows in (slice(None), slice(2048, 8192), slice(2048, 8000), slice(5, None), slice(0), 7):
+        assert array[rows].to_frame() == mf.codec.compress(table[rows])
 
 
 def test_a_process_may_exit_with_compressed_copies_in_flight():
@@ -115,18 +175,21 @@ def test_a_process_may_exit_with_compressed_copies_in_flight():
 
 
 def test_probe_shows_the_place_and_its_routes():
-    report = json.loads(run_python("from memferry.cli import probe; probe.run(measure=0, explain=0, as_json=1)"))
+    report = json.loads(
+        run_python("from memferry.cli import probe; probe.run(measure=0, explain=0, as_json=1)")
+    )
     routes = {(route["from"], route["to"]): route["engines"] for route in report["routes"]}
-    assert routes["packed", report["names"]["local"]] == routes[report["names"]["local"], "packed"] == ["packed"]
+    assert (
+        routes["packed", report["names"]["local"]] == routes[report["names"]["local"], "packed"] == ["packed"]
+    )
 
 
 @pytest.mark.parametrize("kernel", ["decode", "encode"])
 def test_nvrtc_compiles_a_kernel_that_keeps_to_its_registers(kernel):
-    try:
-        files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12")
-    except importlib.metadata.PackageNotFoundError:
-        pytest.skip("needs the package nvidia-cuda-nvrtc-cu12")
-    nvrtc = ctypes.CDLL(next(file for file in files if file.name == "libnvrtc.so.12").locate())
+    libraries = sorted(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")).glob("lib64/libnvrtc.so.*"))
+    if not libraries:
+        pytest.skip("needs NVRTC, from the CUDA toolkit in CUDA_HOME or /usr/local/cuda")
+    nvrtc = ctypes.CDLL(libraries[0])
     source = b"".join((KERNELS / f"{part}.h").read_bytes() for part in ("dialect", "tasks", "format", kernel))
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernel.cu", 0, None, None) == 0
@@ -136,5 +199,4 @@ def test_nvrtc_compiles_a_kernel_that_keeps_to_its_registers(kernel):
     nvrtc.nvrtcGetProgramLog(program, log := ctypes.create_string_buffer(size.value))
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     text = log.value.decode()
-    print(text)
     assert status == 0 and f"'{kernel}842'" in text and " 0 bytes stack frame" in text, text

@@ -55,6 +55,10 @@ struct StreamOptions {
   /// Threads that copy tiles between memories. 0: the stream finds the number at which the loop is fastest.
   unsigned copy_threads = 0;
 
+  /// Whether packed tiles cross to a device as they are, and are decoded there. Unset: only while that is
+  /// measured to be faster.
+  std::optional<bool> decode_on_device;
+
   /// Copies, and plans. It must outlive the stream. Null: Mover::shared().
   Mover* mover = nullptr;
 };
@@ -82,10 +86,10 @@ struct StreamStats {
   std::uint64_t bytes_in_place = 0;  ///< Handed out without a copy.
   std::uint64_t bytes_copied = 0;    ///< From memory.
   std::uint64_t bytes_read = 0;      ///< From files.
-  std::uint64_t bytes_decoded = 0;   ///< From frames, in memory or in files.
+  std::uint64_t bytes_decoded = 0;   ///< From packed arrays, in memory or in files.
 };
 
-/// An array in a frame. Its tiles are read-only, and are decoded ahead of the loop.
+/// An array in a frame, or at "packed". Its tiles are read-only, and are decoded ahead of the loop.
 struct PackedArray {
   /// The array that the frame describes, or else its bytes.
   explicit PackedArray(Frame stored);
@@ -93,7 +97,11 @@ struct PackedArray {
   /// The same on one axis, in the order in which it is stored. Throws if its items have another size.
   PackedArray(Frame stored, std::uint64_t item_size);
 
-  Frame frame;
+  /// An array in `bytes`, which are at a packed place.
+  PackedArray(Region bytes, ArrayInfo described);
+
+  std::optional<Frame> frame;
+  Region plain;
   ArrayInfo array;
 };
 

@@ -13,6 +13,7 @@
 namespace memferry {
 
 class Frame;
+struct ArrayInfo;
 
 /// "packed": compressed DRAM. A Buffer there starts out as zeros.
 [[nodiscard]] const Place& packed_place();
@@ -26,6 +27,10 @@ class Frame;
 
 /// The bytes that hold `region` now: those of each chunk that it touches, or its size if it is not packed.
 [[nodiscard]] std::uint64_t stored_size(const Region& region);
+
+/// A frame of the plain bytes of `region`, which `array` may describe. Whole chunks at a packed place are
+/// taken as they are stored. Anything else is copied to "packed" first.
+[[nodiscard]] std::vector<std::byte> frame_of(const Region& region, const ArrayInfo* array = nullptr);
 
 /// "packed": threads that encode and decode between packed and addressable places.
 /// It reads a frame's file through Mover::shared().

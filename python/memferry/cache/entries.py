@@ -12,6 +12,7 @@ from memferry._core import Place, Ticket
 from memferry.base import Size, to_bytes
 from memferry.device.array import DeviceArray, require_ascending
 from memferry.memory import Array, array_over, as_array, empty, is_device, map_npy, require_plain
+from memferry.packed import PackedArray
 
 Placement = Callable[[Array], str | Place | None]
 Copier = Callable[[Any, Array], Ticket | None]
@@ -155,6 +156,24 @@ class Entry:
         axes = zip(source.shape, source.strides, strict=True)
         first = 0 if source.flags.forc else sum(-step * (length - 1) for length, step in axes if step < 0)
         return np.ndarray(source.shape, source.dtype, self._core.now(), first, source.strides)
+
+    def packed(self) -> PackedArray:
+        """Wait for the copy in a cache at "packed", and return it undecoded, for `copy` and `stream`.
+
+        It raises the reason if there is no copy.
+        """
+        source = self._source
+        if not source.flags.c_contiguous:
+            raise ValueError("only a C-contiguous source has a PackedArray; use wait()")
+        if source.size == 0:
+            return PackedArray(
+                _core.Region.allocate(_core.find_place("packed"), 0), source.shape, source.dtype
+            )
+        self._core.wait(None)
+        copy = self._core.wait_for_copy()
+        if copy.place.kind != "packed":
+            raise ValueError(f"the copy is at {copy.place}, and so is not packed; use wait()")
+        return PackedArray(copy, source.shape, source.dtype)
 
     def done(self) -> bool:
         """Whether `wait` would return at once."""

@@ -13,6 +13,7 @@ from memferry.base import Size, at_least, to_bytes
 from memferry.codec.frames import Frame, is_frame_file
 from memferry.device.array import DeviceArray
 from memferry.memory import Array, as_array, is_device, map_npy, require_plain
+from memferry.packed import PackedArray
 
 Position = slice | Array
 
@@ -27,11 +28,13 @@ def stream(
     to: str | _core.Place | None = None,
     copy: bool = False,
     copy_threads: int | None = None,
+    decode_on_device: bool | None = None,
 ) -> "Stream":
     """Return the tiles of `arrays`: slices along axis 0, each loaded while the loop works on the last.
 
-    An array may be a `.npy` path, a memory map or any view of one, or plain memory; or a packed array,
-    as its path or a `codec.Frame`. With several, each step is a tuple of tiles of the same rows.
+    An array may be a `.npy` path, a memory map or any view of one, or plain memory; or a packed array:
+    a frame's path, a `codec.Frame` or a PackedArray. With several, each step is a tuple of tiles
+    of the same rows.
 
     budget: bounds the memory of the tiles in flight, the current one and the previous one.
     tile: rows in a tile; by default about 4 MiB of them, or 16 MiB on a device.
@@ -43,6 +46,7 @@ def stream(
         stays in other memory if copying it would not pay. On a device, tiles are DeviceArrays.
     copy: copy even resident data, so that later changes to the source do not show.
     copy_threads: threads that copy between memories; by default, as many as make the loop fastest.
+    decode_on_device: whether packed tiles cross to a device as they are; by default, while that is faster.
 
     >>> [part.tolist() for part in stream(np.arange(5), tile=2)]
     [[0, 1], [2, 3], [4]]
@@ -71,6 +75,7 @@ def stream(
         to="" if to is None else str(to),
         order=rows,
         copy_threads=0 if copy_threads is None else min(at_least(1, copy_threads, "copy_threads"), 2**16),
+        decode_on_device=decode_on_device,
     )
     gathered = rows.astype(np.intp) if rows is not None and rows.ndim == 1 else None
     return Stream(core, opened, gathered, halo, as_tuples=listed or len(opened) > 1, copy=copy)
@@ -206,10 +211,10 @@ def _which_write_back(sources: Sequence[object], write_back: object) -> list[boo
     return [any(match[index] for match in matches) for index in range(len(sources))]
 
 
-def _frame_of(source: object, write: bool) -> Frame | None:
+def _frame_of(source: object, write: bool) -> Frame | PackedArray | None:
     if isinstance(source, str | os.PathLike) and is_frame_file(source):
         source = Frame(source)
-    if not isinstance(source, Frame):
+    if not isinstance(source, Frame | PackedArray):
         return None
     if write:
         raise ValueError(
@@ -218,7 +223,9 @@ def _frame_of(source: object, write: bool) -> Frame | None:
     return source
 
 
-def _for_core(array: Array, frame: Frame | None) -> object:
+def _for_core(array: Array, frame: Frame | PackedArray | None) -> object:
+    if isinstance(frame, PackedArray):
+        return frame._settled()
     if frame is not None:
         return frame._native
     # References are sliced here, in Python, so the core sees only their count of rows.

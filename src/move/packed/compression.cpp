@@ -8,7 +8,7 @@
 #include "memferry/topology/machine.hpp"
 #include "move/packed/bytes.hpp"
 #include "move/packed/crossing.hpp"
-#include "move/packed/workers.hpp"
+#include "move/packed/legs.hpp"
 #include "move/router.hpp"
 
 namespace memferry::packed {
@@ -18,7 +18,8 @@ namespace {
 constexpr std::uint64_t kLeastCompressed = 1 * MiB;
 
 bool is_compressible_hop(const Place& dst, const Place& src) noexcept {
-  return is_device(dst) ? src.addressable || is_packed(src) : dst.addressable && is_device(src);
+  const Place& host_end = is_device(dst) ? src : dst;
+  return (is_device(dst) || is_device(src)) && (host_end.addressable || is_packed(host_end));
 }
 
 }  // namespace
@@ -29,14 +30,16 @@ class Compression::Copy : public std::enable_shared_from_this<Copy> {
   Copy(Compression& owner, Batch work, Plainly plainly, Done done)
       : owner_(owner), work_(std::move(work)), plainly_(std::move(plainly)), done_(std::move(done)) {
     std::ranges::reverse(work_.transfers);
+    ends_ = work_.transfers.front();
     const std::lock_guard lock(owner_.mutex_);
-    contest_ = &owner_.contest(*work_.transfers[0].dst.place, *work_.transfers[0].src.place);
+    hop_ = &owner_.hop(*ends_.dst.place, *ends_.src.place);
   }
 
   void next_turn() {
     if (work_.transfers.empty()) return done_(std::nullopt);
     std::unique_lock lock(owner_.mutex_);
-    const Contest::Turn turn = contest_->begin(detail::bytes_of(work_.transfers));
+    const Contest::Turn turn =
+        hop_->contest.begin(detail::bytes_of(work_.transfers), hop_->kernel_built && *hop_->kernel_built);
     lock.unlock();
     Batch part = with(take_bytes(work_.transfers, turn.bytes));
     const auto self = shared_from_this();
@@ -57,7 +60,8 @@ class Compression::Copy : public std::enable_shared_from_this<Copy> {
 
   void ended(const Contest::Turn& turn, const Result& result) {
     std::unique_lock lock(owner_.mutex_);
-    result ? contest_->abandon(turn) : contest_->finish(turn);
+    result ? hop_->contest.abandon(turn) : hop_->contest.finish(turn);
+    if (!hop_->kernel_built && hop_->contest.trial_is_due()) hop_->kernel_built = build_kernel_for(ends_);
     lock.unlock();
     result ? done_(result) : next_turn();
   }
@@ -67,7 +71,7 @@ class Compression::Copy : public std::enable_shared_from_this<Copy> {
     const Result& error = outcome.error;
     if (error ? error->kind() == ErrorKind::cancelled : shrank) return ended(turn, error);
     std::unique_lock lock(owner_.mutex_);
-    contest_->forfeit(
+    hop_->contest.forfeit(
         turn, error ? std::string("compressing failed: ") + error->what() : "the last data did not shrink");
     lock.unlock();
     work_.transfers.insert(work_.transfers.end(), outcome.left.rbegin(), outcome.left.rend());
@@ -78,7 +82,8 @@ class Compression::Copy : public std::enable_shared_from_this<Copy> {
   Batch work_;  // Its transfers are those not yet taken, the first at the back.
   const Plainly plainly_;
   const Done done_;
-  Contest* contest_ = nullptr;
+  Transfer ends_;  // Any one of its transfers.
+  Hop* hop_ = nullptr;
 };
 
 std::string_view Compression::why_never(const Place& dst, const Region& src, const Hints& hints) const {
@@ -95,13 +100,13 @@ std::string_view Compression::why_never(const Place& dst, const Region& src, con
   return {};
 }
 
-Contest& Compression::contest(const Place& dst, const Place& src) {
+Compression::Hop& Compression::hop(const Place& dst, const Place& src) {
   const double threads = Machine::current().threads();
-  const double ceiling = is_packed(src)   ? std::numeric_limits<double>::infinity()
-                         : is_device(dst) ? threads * rules_.encoding_ceiling
-                                          : threads * rules_.decoding_ceiling;
+  const double ceiling = is_packed(src) || is_packed(dst) ? std::numeric_limits<double>::infinity()
+                         : is_device(dst)                 ? threads * rules_.encoding_ceiling
+                                                          : threads * rules_.decoding_ceiling;
   const auto end = [](const Place& place) { return place.addressable ? &host_place() : &place; };
-  return contests_.try_emplace({end(dst), end(src)}, rules_, ceiling).first->second;
+  return hops_.try_emplace({end(dst), end(src)}, rules_, ceiling).first->second;
 }
 
 bool Compression::takes(const Batch& work) const {
@@ -133,12 +138,14 @@ void Compression::explain(Plan& plan, const Place& dst, const Region& src, const
     why = "a hint asks for it";
   } else if (why.empty()) {
     const std::lock_guard lock(mutex_);
-    const Contest& known = contest(dst, *src.place);
+    const auto& [known, kernel_built] = hop(dst, *src.place);
     plan.compressed = known.compresses();
     if (plan.compressed) plan.speed = Speed{known.bandwidth(), plan.speed.value_or(Speed{}).latency};
-    why = known.why();
+    why = kernel_built && !*kernel_built ? "the kernel for a trial is being built" : known.why();
   }
-  const char* plain = is_packed(*src.place) ? "; decoded on the host: " : "; not compressed: ";
+  const char* plain = is_packed(*src.place) ? "; decoded on the host: "
+                      : is_packed(dst)      ? "; encoded on the host: "
+                                            : "; not compressed: ";
   const char* compressed = is_device(dst) ? "; crosses compressed, and is decoded on the device: "
                                           : "; is encoded on the device, and crosses compressed: ";
   plan.why += (plan.compressed ? compressed : plain) + why;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -9,7 +10,7 @@
 
 namespace memferry::packed {
 
-/// A Router's compressed hops: between host memory and a device, and from a packed place to a device.
+/// A Router's compressed hops: between a device and either host memory or a packed place.
 /// Any thread may call any member.
 class Compression {
  public:
@@ -27,12 +28,19 @@ class Compression {
  private:
   class Copy;
 
+  struct Hop {
+    Hop(const ContestRules& rules, double ceiling) : contest(rules, ceiling) {}
+
+    Contest contest;
+    std::shared_ptr<const std::atomic<bool>> kernel_built;  // Null until the first trial is due.
+  };
+
   [[nodiscard]] std::string_view why_never(const Place& dst, const Region& src, const Hints& hints) const;
-  [[nodiscard]] Contest& contest(const Place& dst, const Place& src);  // Requires mutex_.
+  [[nodiscard]] Hop& hop(const Place& dst, const Place& src);  // Requires mutex_.
 
   const ContestRules rules_;
   std::mutex mutex_;
-  std::map<std::pair<const Place*, const Place*>, Contest> contests_;  // Guarded by mutex_, as each is.
+  std::map<std::pair<const Place*, const Place*>, Hop> hops_;  // Guarded by mutex_, as each is.
 };
 
 }  // namespace memferry::packed

@@ -13,8 +13,6 @@ constexpr int kWorkPerLostTrial = 20;
 // A trial lasts as long as the leader would take for this share of its patience, so that pipelines fill.
 constexpr int kTrialsPerPatience = 25;
 
-constexpr std::uint64_t kWarmUp = 256 * KiB;
-
 }  // namespace
 
 bool Contest::worth_a_trial() const noexcept { return leader_ || ceiling_ > kMargin * ways_[0].bandwidth; }
@@ -24,17 +22,12 @@ std::uint64_t Contest::bytes_in(Clock::duration time) const noexcept {
   return std::max(rules_.least_sample, round_down(static_cast<std::uint64_t>(std::min(bytes, 1e18)), MiB));
 }
 
-Contest::Turn Contest::begin(std::uint64_t left) {
-  if (!trial_ && led_ >= wait_ && worth_a_trial()) {
+Contest::Turn Contest::begin(std::uint64_t left, bool ready) {
+  if (ready && trial_is_due()) {
     trial_ = true;
     ways_[!leader_].meter.discard();
   }
   Turn turn{.compressed = leader_ != trial_, .began = rules_.now()};
-  if (turn.compressed && kernel_ == Kernel::unbuilt) {
-    kernel_ = Kernel::building;
-    return {true, std::min(left, kWarmUp), true, turn.began};
-  }
-  if (kernel_ == Kernel::building) turn.compressed = false;
   const std::uint64_t most = bytes_in(trial_ ? rules_.patience / kTrialsPerPatience : rules_.patience);
   turn.bytes = worth_a_trial() ? std::min(left, most) : left;
   ways_[turn.compressed].meter.began(turn.began);
@@ -42,7 +35,6 @@ Contest::Turn Contest::begin(std::uint64_t left) {
 }
 
 void Contest::finish(const Turn& turn) {
-  if (turn.warms_up) return abandon(turn);
   Way& way = ways_[turn.compressed];
   const bool leads = turn.compressed == leader_;
   const std::uint64_t enough = leads ? rules_.least_sample : bytes_in(rules_.patience / kTrialsPerPatience);
@@ -58,10 +50,6 @@ void Contest::finish(const Turn& turn) {
 }
 
 void Contest::abandon(const Turn& turn) {
-  if (turn.warms_up) {
-    kernel_ = Kernel::built;
-    return;
-  }
   (void)ways_[turn.compressed].meter.ended(0, rules_.now(), 0);
   ways_[turn.compressed].meter.discard();
 }

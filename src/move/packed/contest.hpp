@@ -14,7 +14,7 @@ struct ContestRules {
   /// A sample of fewer bytes is mostly noise.
   std::uint64_t least_sample = 32 * MiB;
 
-  /// The least time that the leader works between two trials. Building a kernel takes about as long.
+  /// The least time that the leader works between two trials.
   Clock::duration patience = std::chrono::milliseconds(500);
 
   /// Plain bytes a second that no thread exceeds. A faster link is never tried compressed.
@@ -39,12 +39,14 @@ class Contest {
   struct Turn {
     bool compressed = false;
     std::uint64_t bytes = 0;
-    bool warms_up = false;  ///< It builds the kernel, so its time says nothing.
     Deadline began;
   };
 
+  [[nodiscard]] bool trial_is_due() const noexcept { return !trial_ && led_ >= wait_ && worth_a_trial(); }
+
   /// How the next of `left` bytes go. Follow it with one of the three below.
-  [[nodiscard]] Turn begin(std::uint64_t left);
+  /// A trial that is due begins only if the compressed way is `ready`.
+  [[nodiscard]] Turn begin(std::uint64_t left, bool ready);
 
   void finish(const Turn& turn);
 
@@ -75,7 +77,6 @@ class Contest {
   const double ceiling_;
   std::array<Way, 2> ways_;  // Plain, then compressed.
   bool leader_ = false, trial_ = false;
-  enum class Kernel { unbuilt, building, built } kernel_ = Kernel::unbuilt;
   Clock::duration led_{}, wait_;  // How long the leader has worked since the last trial, and must.
   std::string forfeited_;
 };

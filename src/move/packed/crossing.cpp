@@ -12,7 +12,7 @@
 namespace memferry::packed {
 namespace {
 
-// One leg is prepared, one crosses and two are in the kernel. Chunks that are ready in memory go in long
+// One leg is prepared, one crosses and two are in the kernel. Chunks that the host only moves go in long
 // legs, since a GPU needs thousands at once. The others are bound by the host, and take its memory.
 constexpr std::size_t kLegs = 4;
 constexpr std::uint64_t kLeastLeg = 1 * MiB, kLegOfReadyChunks = 32 * MiB, kLegOfOthers = 8 * MiB;
@@ -23,7 +23,8 @@ class Crossing : public std::enable_shared_from_this<Crossing> {
   Crossing(Batch work, Plainly plainly, Crossed ended)
       : work_(std::move(work)), plainly_(std::move(plainly)), ended_(std::move(ended)) {
     std::ranges::reverse(work_.transfers);
-    const bool ready = work_.transfers.front().src.place == &packed_place();
+    const auto& [dst, src] = work_.transfers.front();
+    const bool ready = src.place == &packed_place() || dst.place == &packed_place();
     leg_size_ = std::clamp(round_up(detail::bytes_of(work_.transfers) / kLegs, kLeastLeg), kLeastLeg,
                            ready ? kLegOfReadyChunks : kLegOfOthers);
   }
@@ -35,7 +36,11 @@ class Crossing : public std::enable_shared_from_this<Crossing> {
  private:
   // Requires mutex_.
   Transfer take() {
-    const Region& src = work_.transfers.back().src;
+    const auto& [dst, src] = work_.transfers.back();
+    // The device's chunks count from the leg's start, and must be the destination's.
+    if (const std::uint64_t into = dst.offset % kDefaultChunkSize; into != 0 && is_packed(*dst.place)) {
+      return take_bytes(work_.transfers, std::min(kDefaultChunkSize - into, dst.size)).front();
+    }
     const std::uint64_t chunk = is_packed(*src.place) ? PackedBytes::of(src).chunk_size() : 1;
     const std::uint64_t size =
         chunk == 1 ? leg_size_
@@ -80,7 +85,7 @@ class Crossing : public std::enable_shared_from_this<Crossing> {
       };
       (is_packed(*src.place)   ? send_packed
        : is_device(*dst.place) ? encode_and_send
-                               : receive_and_decode)(leg, arrived);
+                               : receive_encoded)(leg, arrived);
     });
     if (refusal) arrived(refusal);
   }

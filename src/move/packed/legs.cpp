@@ -9,15 +9,14 @@
 #include "move/device/watcher.hpp"
 #include "move/packed/fetch.hpp"
 #include "move/packed/kernels.hpp"
+#include "move/packed/store.hpp"
 
 namespace memferry::packed {
 namespace {
 
 constexpr std::uint64_t kLegChunk = kDefaultChunkSize, kLegStep = kChunksAtOnce * kLegChunk;
 
-constexpr std::uint64_t count_of(std::uint64_t bytes, std::uint64_t unit) {
-  return (bytes + unit - 1) / unit;
-}
+using framing::count_of;
 
 template <class T>
 Region region_of(std::vector<T>& items) {
@@ -31,15 +30,21 @@ Done then(const Done& done, std::function<void()> next) {
   };
 }
 
-// One launch, on a queue of its own: a leg has too few chunks to fill a large GPU, so several must run at
-// once.
+// It may build the kernel, and so block.
+std::shared_ptr<const device::Kernel> kernel_on(device::Device& device, bool decodes) {
+  const device::Busy busy;
+  if (device::exiting()) throw Error(ErrorKind::cancelled, "the process is exiting");
+  return decodes ? device.kernel(decoder_source(), "decode842")
+                 : device.kernel(encoder_source(), "encode842");
+}
+
+// One launch, on a queue of its own: a leg has too few chunks to fill a large GPU, so several run at once.
 struct Launch {
-  // It may build the kernel, so call it on a worker.
-  void prepare(device::Device& device, const std::string& source, const std::string& name) {
+  // Call it on a worker.
+  void prepare(const Leg& leg) {
     const device::Busy busy;
-    if (device::exiting()) throw Error(ErrorKind::cancelled, "the process is exiting");
-    kernel = device.kernel(source, name);
-    queue = device.context().make_queue();
+    kernel = kernel_on(*leg.device, is_device(*leg.transfer.dst.place));
+    queue = leg.device->context().make_queue();
   }
 
   std::shared_ptr<const device::Kernel> kernel;
@@ -96,7 +101,7 @@ struct Delivery {
     }
     uploads.push_back({task_table, region_of(tasks)});
     leg->crossed = verdicts_at;
-    launch.prepare(*leg->device, decoder_source(), "decode842");
+    launch.prepare(*leg);
   }
 
   void enqueue() const {
@@ -158,7 +163,7 @@ struct Collection {
     scratch = memory.region().borrow(0, room);
     output = memory.region().borrow(room, room);
     device_table = memory.region().borrow(2 * room, region_of(table).size);
-    launch.prepare(*leg->device, encoder_source(), "encode842");
+    launch.prepare(*leg);
   }
 
   void enqueue() const {
@@ -169,16 +174,33 @@ struct Collection {
         {plain, static_cast<u32>(plain.size), u32{kLegChunk}, scratch, output, device_table});
   }
 
+  [[nodiscard]] Error impossible_result() const {
+    return {ErrorKind::io, "the 842 encoder on " + leg->device->place().name + " gave an impossible result"};
+  }
+
   [[nodiscard]] Transfer download() {
     const std::uint64_t total = table.front().size;
     const auto fits = [&](const Encoded& chunk) { return std::uint64_t{chunk.at} + chunk.size <= total; };
     if (total == 0 || total > output.size || !std::all_of(table.begin() + 1, table.end(), fits)) {
-      throw Error(ErrorKind::io,
-                  "the 842 encoder on " + leg->device->place().name + " gave an impossible result");
+      throw impossible_result();
     }
     stored = Buffer(host_place(), round_up(total, MiB));
     leg->crossed = total + device_table.size;
     return {stored.region().borrow(0, total), output.borrow(0, total)};
+  }
+
+  void store_step(std::size_t step) const {
+    const Region& dst = leg->transfer.dst;
+    for (std::uint64_t at = step * kLegStep; at < std::min(dst.size, (step + 1) * kLegStep);
+         at += kLegChunk) {
+      const auto plain_size = static_cast<u32>(std::min(kLegChunk, dst.size - at));
+      const Encoded& chunk = table[1 + at / kLegChunk];
+      const std::span bytes = stored.span().subspan(chunk.at, chunk.size);
+      const Method method = chunk.size == plain_size ? Method::raw : Method::ibm842;
+      const Packing packing{method, 0, plain_size, chunk.size, framing::checksum_of(method, bytes)};
+      if (!framing::is_possible(packing)) throw impossible_result();
+      Store::of(dst).write_encoded(dst.borrow(at, plain_size), packing, bytes);
+    }
   }
 
   void decode_step(std::size_t step) const {
@@ -205,6 +227,20 @@ struct Collection {
 };
 
 }  // namespace
+
+std::shared_ptr<const std::atomic<bool>> build_kernel_for(const Transfer& transfer) {
+  const auto ended = std::make_shared<std::atomic<bool>>(false);
+  const bool decodes = is_device(*transfer.dst.place);
+  const Result refusal = attempt([&] {
+    start_thread("memferry kernel", [ended, decodes,
+                                     device = device::device_of(decodes ? transfer.dst : transfer.src)] {
+      (void)attempt([&] { (void)kernel_on(*device, decodes); });
+      *ended = true;
+    }).detach();
+  });
+  if (refusal) *ended = true;
+  return ended;
+}
 
 void send_packed(const std::shared_ptr<Leg>& leg, const Done& done) {
   const PackedBytes& bytes = PackedBytes::of(leg->transfer.src);
@@ -240,14 +276,16 @@ void encode_and_send(const std::shared_ptr<Leg>& leg, const Done& done) {
                     then(done, [=] { leg->errand.post(lay_out, send); }));
 }
 
-void receive_and_decode(const std::shared_ptr<Leg>& leg, const Done& done) {
+void receive_encoded(const std::shared_ptr<Leg>& leg, const Done& done) {
   const auto collection = std::make_shared<Collection>(Collection{leg});
-  const Done decode_all = then(done, [=] {
-    leg->errand.share(
-        count_of(leg->transfer.dst.size, kLegStep), leg->threads,
-        [collection](std::size_t step) { collection->decode_step(step); }, done);
+  const auto unload_step = [collection,
+                            stays_packed = is_packed(*leg->transfer.dst.place)](std::size_t step) {
+    stays_packed ? collection->store_step(step) : collection->decode_step(step);
+  };
+  const Done unload = then(done, [=] {
+    leg->errand.share(count_of(leg->transfer.dst.size, kLegStep), leg->threads, unload_step, done);
   });
-  const Done fetch_chunks = then(done, [=] { leg->cross({collection->download()}, decode_all); });
+  const Done fetch_chunks = then(done, [=] { leg->cross({collection->download()}, unload); });
   const Done fetch_table = then(done, [=] {
     leg->cross({{region_of(collection->table), collection->device_table}}, fetch_chunks);
   });

@@ -156,12 +156,25 @@ void Store::replace(std::uint64_t number, Piece piece) noexcept {
   }
 }
 
+void Store::keep(std::uint64_t number, const Packing& packing, std::span<const std::byte> stored) {
+  Piece piece = admit(packing, stored);
+  const std::lock_guard lock(lock_for(&pieces_[number]));
+  replace(number, std::move(piece));
+}
+
 void Store::write_whole(std::uint64_t first, std::span<const std::byte> plain) {
-  encode_chunks(plain, [&](std::size_t i, const Packing& packing, std::span<const std::byte> stored) {
-    Piece piece = admit(packing, stored);
-    const std::lock_guard lock(lock_for(&pieces_[first + i]));
-    replace(first + i, std::move(piece));
-  });
+  encode_chunks(
+      plain, [&](std::size_t i, const Packing& packing, auto stored) { keep(first + i, packing, stored); });
+}
+
+void Store::write_encoded(const Region& dst, const Packing& packing, std::span<const std::byte> stored) {
+  const std::uint64_t number = dst.offset / kChunk;
+  if (dst.offset % kChunk == 0 && dst.size == extent_of(number).size) return keep(number, packing, stored);
+  const Buffer scratch(host_place(), kChunk);
+  const Decoding decoding{packing, stored, scratch.span().first(dst.size), number};
+  decode({&decoding, 1}, name());
+  const Transfer transfer{dst, Region::of(decoding.plain)};
+  write({&transfer, 1});
 }
 
 // Another copy may be writing other bytes of the same chunk. Whichever finds it replaced starts again.

@@ -40,6 +40,10 @@ class Store final : public PackedBytes {
   /// Does transfers from addresses to this Store, which are in the order of their offsets here.
   void write(std::span<const Transfer> transfers);
 
+  /// Writes the plain bytes of a chunk that was encoded elsewhere. If they are exactly one of this Store's
+  /// chunks, it is kept as it is, and is checked only when it is read.
+  void write_encoded(const Region& dst, const Packing& packing, std::span<const std::byte> stored);
+
  private:
   // A Packing, and then the stored bytes. Null for zeros that were never written.
   using Piece = std::shared_ptr<const std::byte[]>;
@@ -49,6 +53,7 @@ class Store final : public PackedBytes {
   void write_whole(std::uint64_t first, std::span<const std::byte> plain);
   void patch(std::uint64_t number, std::span<const Transfer> transfers);
   [[nodiscard]] Piece admit(const Packing& packing, std::span<const std::byte> stored);
+  void keep(std::uint64_t number, const Packing& packing, std::span<const std::byte> stored);
   void replace(std::uint64_t number, Piece piece) noexcept;
 
   const std::uint64_t size_;

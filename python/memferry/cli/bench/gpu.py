@@ -33,7 +33,7 @@ def cases(settings: Settings) -> list[Case]:
         largest = min(settings.scale * (128 << 20 if device.is_cpu else 2 << 30), room)
         found += [functools.partial(_copies, device, size, settings) for size in _SIZES if size <= largest]
         packed_size = int(largest / (4 if device.is_cpu else 2))
-        found.append(functools.partial(gpu_packed.to_device, device, packed_size, settings))
+        found.append(functools.partial(gpu_packed.both_ways, device, packed_size, settings))
         if device.kernels is None:
             _say_not_measured(f"at {device.place}: files and weights, whose peers need PyTorch with CUDA")
             continue

@@ -1,7 +1,10 @@
-"""The case of the gpu bench in which packed bytes go to a device, beside the raw pinned copy."""
+"""The cases of the gpu bench in which packed bytes go to a device and back, beside the raw pinned copy."""
 
+import dataclasses
 import functools
 import time
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -19,35 +22,42 @@ def _column(size: int) -> Array:
     return np.resize(np.random.default_rng(0).integers(0, 256, 1_000_003, np.int64), max(size // 8, 1))
 
 
-def to_device(device: Device, size: int, settings: Settings) -> list[Row]:
+def both_ways(device: Device, size: int, settings: Settings) -> list[Row]:
     column = _column(size)
     packed = memferry.empty(column.shape, column.dtype, place="packed")
     memferry.copy(packed, column).wait()
     there = memferry.empty(column.shape, column.dtype, place=device.place)
     pinned = device.links(column.view(np.uint8))["limit"]
     pinned.host[:] = column.view(np.uint8)
-
-    def send(compress: bool | None) -> Answer:
-        memferry.copy(there, packed, compress=compress).wait()
-        return None
-
-    def send_raw() -> Answer:
-        pinned.up()
-        return None
-
-    ways = {"memferry": None, "memferry, decoding on the device": True, "memferry, decoding on the host": False}
-    contenders = {who: functools.partial(send, compress) for who, compress in ways.items()}
-    for who, contender in contenders.items():
-        memferry.fill(there, 0xFF).wait()
-        contender()
-        if not np.array_equal(there.to_numpy(), column):
-            raise ValueError(f"the packed bytes differ once {who} has brought them to {device.place}")
-    until = time.perf_counter() + (0 if device.is_cpu else min(settings.scale, 1) * _LEARNING_SECONDS)
-    while time.perf_counter() < until:
-        send(None)
     ratio = packed.stored_size / packed.nbytes
-    case = f"{device.label}, packed to the device, at a ratio of {ratio:.2f}"
-    timed = race("gpu", case, {**contenders, "the raw pinned copy": send_raw}, settings.rounds)
-    rows = [row for row in timed if row.unit != "MB read"]
-    times = [row for row in rows if row.unit == "s"]
-    return [Row("gpu", case, row.who, column.nbytes / row.value / 1e9, "GB/s", row.spread) for row in times] + rows
+
+    def measure(title: str, work: str, dst: Any, src: Any, raw_copy: Callable[[], object]) -> list[Row]:
+        def send(compress: bool | None) -> Answer:
+            memferry.copy(dst, src, compress=compress).wait()
+            return None
+
+        def send_raw() -> Answer:
+            raw_copy()
+            return None
+
+        ways = {"memferry": None, f"{work} on the device": True, f"{work} on the host": False}
+        contenders = {who: functools.partial(send, compress) for who, compress in ways.items()}
+        for who, contender in contenders.items():
+            memferry.fill(dst, 0xFF).wait()
+            contender()
+            if not np.array_equal(dst.to_numpy(), column):
+                raise ValueError(f"the bytes differ once {who} has brought them to {dst.place}")
+        until = time.perf_counter() + (0 if device.is_cpu else min(settings.scale, 1) * _LEARNING_SECONDS)
+        while time.perf_counter() < until:
+            send(None)
+        case = f"{device.label}, {title}, at a ratio of {ratio:.2f}"
+        timed = race("gpu", case, {**contenders, "the raw pinned copy": send_raw}, settings.rounds)
+        rows = [row for row in timed if row.unit != "MB read"]
+        times = [row for row in rows if row.unit == "s"]
+        rates = [
+            dataclasses.replace(row, value=column.nbytes / row.value / 1e9, unit="GB/s") for row in times
+        ]
+        return rates + rows
+
+    up = measure("packed to the device", "memferry, decoding", there, packed, pinned.up)
+    return up + measure("the device to packed", "memferry, encoding", packed, there, pinned.down)

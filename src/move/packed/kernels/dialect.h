@@ -54,8 +54,6 @@ typedef unsigned long long u64;
 typedef unsigned char u8;
 typedef unsigned int u32;
 
-HELPER u32 least(u32 one, u32 other) { return one < other ? one : other; }
-
 // Devices are little-endian, and streams start with their top bit.
 HELPER u32 swapped(u32 word) {
   return word << 24 | (word & 0xFF00u) << 8 | (word >> 8 & 0xFF00u) | word >> 24;

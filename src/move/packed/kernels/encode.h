@@ -23,6 +23,8 @@ typedef struct {
   u32 size, at;    // Of the result.
 } Encoder;
 
+HELPER u32 least(u32 one, u32 other) { return one < other ? one : other; }
+
 // A word's units are numbered: 0 to 3 have 2 bytes, 4 and 5 have 4, and 6 is the word.
 HELPER u32 unit_size(u32 unit) { return unit < 4 ? 2 : unit < 6 ? 4 : 8; }
 HELPER u32 unit_offset(u32 unit) { return unit < 4 ? 2 * unit : unit == 5 ? 4 : 0; }
