@@ -8,7 +8,6 @@ import numpy.typing as npt
 
 from memferry import _core
 from memferry._core import Place, Region
-from memferry.codec.arrays import describe
 from memferry.device.array import Copies
 from memferry.device.ends import End
 
@@ -98,6 +97,8 @@ class PackedArray:
 
     def _settled(self) -> tuple[Region, _core.ArrayInfo]:
         """Return its bytes and what they hold, once the copies under way have ended."""
+        from memferry.codec.arrays import describe  # The codec imports `memory`, which imports this.
+
         self._copies.wait()
         return self._region, describe(self._dtype, self._shape, False, 0)
 
