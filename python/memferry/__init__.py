@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from memferry._core import Machine, Migration, Place, Ticket, machine
 
 if TYPE_CHECKING:
-    from memferry import codec
+    from memferry import cluster, codec
     from memferry.arena import Arena, place
     from memferry.base import trace
     from memferry.cache.entries import Cache, Entry
@@ -41,6 +41,7 @@ __all__ = [
     "Scan",
     "Stream",
     "Ticket",
+    "cluster",
     "codec",
     "copy",
     "empty",
@@ -84,7 +85,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "codec":
+    if name in ("cluster", "codec"):
         return importlib.import_module(f"memferry.{name}")
     for home, names in _HOMES.items():
         if name in names:

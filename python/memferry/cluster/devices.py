@@ -1,0 +1,90 @@
+"""What a worker has to compute on, and which software it runs."""
+
+import asyncio
+import dataclasses
+import importlib.util
+import sys
+from typing import Any
+
+import distributed
+import numpy as np
+
+import memferry
+from memferry import _core
+
+HOST = "host"
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """One device of one worker. Python functions run on "host", and kernels on OpenCL devices."""
+
+    worker: str
+    """The worker's address."""
+    place: str
+    """"host", or a place of that worker, such as "cl:0"."""
+    kind: str
+    """"cpu" or "gpu". An accelerator counts as a GPU."""
+    model: str
+    memory: int
+    largest_array: int
+    width: int = 1
+    """How many parts it runs at once."""
+    problem: str | None = None
+    """Why no job can use it."""
+
+
+def versions() -> dict[str, str]:
+    """Return the versions that must be the same at both ends, to the digit at which they must."""
+    return {
+        "memferry": memferry.__version__,
+        "distributed": distributed.__version__,
+        "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
+        "NumPy": np.__version__.partition(".")[0],
+    }
+
+
+def mismatch(theirs: dict[str, str]) -> str | None:
+    """Say how `theirs` differ from the versions here, or return None."""
+    differences = [
+        f"{name} {theirs[name]} there and {version} here"
+        for name, version in versions().items()
+        if theirs.get(name, version) != version
+    ]
+    return f"mismatched versions: {', '.join(differences)}; install the same" if differences else None
+
+
+def resources() -> dict[str, int]:
+    """Return this machine's OpenCL devices as Dask resources. A part takes its device's whole."""
+    return {place: 1 for place, _, _ in _core.device_models("cl")[0]}
+
+
+async def describe(dask_worker: Any) -> dict[str, Any]:
+    """Run on a worker, however it was started. Plain data comes back, which any version can read."""
+    devices = await asyncio.to_thread(_devices, dask_worker)
+    if not resources().keys() <= dask_worker.state.total_resources.keys():
+        await dask_worker.set_resources(**resources())
+    return {"versions": versions(), "devices": [dataclasses.asdict(device) for device in devices]}
+
+
+def _devices(worker: Any) -> list[Device]:
+    memory, threads = worker.memory_manager.memory_limit or _core.machine().memory, worker.state.nthreads
+    found = [Device(worker.address, HOST, "cpu", "Python", memory, memory, threads)]
+    for api in ("cl", "gpu"):
+        for place, model, is_cpu in _core.device_models(api)[0]:
+            device = Device(worker.address, place, "cpu" if is_cpu else "gpu", model, 0, 0)
+            try:
+                found.append(_measured(device))
+            except (OSError, ValueError, MemoryError) as error:
+                found.append(dataclasses.replace(device, problem=str(error)))
+    return found
+
+
+def _measured(device: Device) -> Device:
+    device = dataclasses.replace(device, memory=_core.find_place(device.place).capacity)
+    if not device.place.startswith("cl:"):
+        return dataclasses.replace(device, problem="this is CUDA; kernels reach it through OpenCL")
+    if importlib.util.find_spec("pyopencl") is None:
+        return dataclasses.replace(device, problem="its worker lacks pyopencl; install memferry[cluster]")
+    largest = memferry.opencl_context(device.place).devices[0].max_mem_alloc_size
+    return dataclasses.replace(device, largest_array=largest)
