@@ -20,13 +20,15 @@ DeviceQueue queue_at(std::uintptr_t handle) { return {pointer_at(handle)}; }
 void bind_device_places(nb::module_& module) {
   const nb::call_guard<WithoutGil> unlocked;
   module.def(
-      "device_models",
+      "list_devices",
       [](std::string_view kind) {
         const DeviceList list = list_devices(kind);
-        std::vector<std::tuple<std::string, std::string, bool>> models;
-        models.reserve(list.devices.size());
-        for (const DeviceInfo& info : list.devices) models.emplace_back(info.place, info.model, info.is_cpu);
-        return std::pair(models, list.why_none);
+        std::vector<std::tuple<std::string, std::string, std::uint64_t, std::optional<unsigned>, bool>> found;
+        found.reserve(list.devices.size());
+        for (const DeviceInfo& info : list.devices) {
+          found.emplace_back(info.place, info.model, info.capacity, info.near_node, info.is_cpu);
+        }
+        return std::pair(found, list.why_none);
       },
       "kind"_a, unlocked);
   module.def(
@@ -39,6 +41,7 @@ void bind_device_places(nb::module_& module) {
         return std::tuple(use.used, use.idle, use.pinned);
       },
       "place"_a, unlocked);
+  module.def("trim_device", trim_device, "place"_a, unlocked);
 }
 
 void bind_device_regions(nb::module_& module) {

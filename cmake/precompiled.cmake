@@ -8,6 +8,6 @@ target_precompile_headers(test_base PRIVATE ${standard_headers} <random> <gtest/
 get_directory_property(programs DIRECTORY tests BUILDSYSTEM_TARGETS)
 list(FILTER programs INCLUDE REGEX ^test_)
 list(REMOVE_ITEM programs test_base test_guest)
-foreach(program ${programs})
+foreach(program ${programs} test_device)
   target_precompile_headers(${program} REUSE_FROM test_base)
 endforeach()

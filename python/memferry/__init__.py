@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from memferry.cache.entries import Cache, Entry
     from memferry.cache.streams import Stream, stream
     from memferry.device.array import DeviceArray, opencl_context
+    from memferry.device.places import device_memory, devices, trim_device
     from memferry.flow.channel import Channel
     from memferry.flow.graph import Graph, kernel
     from memferry.memory import empty, where
@@ -44,6 +45,8 @@ __all__ = [
     "cluster",
     "codec",
     "copy",
+    "device_memory",
+    "devices",
     "empty",
     "explain",
     "fill",
@@ -60,6 +63,7 @@ __all__ = [
     "sql",
     "stream",
     "trace",
+    "trim_device",
     "where",
 ]
 
@@ -69,6 +73,7 @@ _HOMES = {
     "arena": ["Arena", "place"],
     "memory": ["empty", "where"],
     "device.array": ["DeviceArray", "opencl_context"],
+    "device.places": ["device_memory", "devices", "trim_device"],
     "tensors.load": ["load_tensors"],
     "persistent": ["PersistentStore", "persist"],
     "move": ["copy", "fill", "migrate", "plan"],

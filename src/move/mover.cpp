@@ -98,7 +98,9 @@ bool worth_recognising(const Region& region) {
 }
 
 // The same bytes as a range of the file that is mapped there, or else `region` itself.
-Region as_file(const Region& region, File::Access access, bool always) {
+// What a private mapping holds can be judged only when it is `settled`: no earlier copy is still writing to
+// it.
+Region as_file(const Region& region, File::Access access, bool always, bool settled) {
   if (!region.place->addressable || !(always || worth_recognising(region))) return region;
   const std::span bytes(region.address(), region.size);
   std::optional<FileMapping> mapping;
@@ -107,7 +109,7 @@ Region as_file(const Region& region, File::Access access, bool always) {
   } catch (const Error&) {
     // With no descriptor to spare, it is copied as memory.
   }
-  if (!mapping || !(access == File::Access::read ? mapping->file_holds(bytes) : mapping->shared()))
+  if (!mapping || !(access == File::Access::read && settled ? mapping->file_holds(bytes) : mapping->shared()))
     return region;
   // A write would silently lengthen a file that was cut short.
   mapping->file().require_size(mapping->extent_of(bytes).end());
@@ -155,13 +157,13 @@ Ticket Mover::copy(const Region& dst, const Region& src, const CopyOptions& opti
     return written_inline(dst);
   }
   Transfer transfer{dst, src};
-  // What a mapping holds can be judged only when nothing before this copy is still writing to it.
-  if (!overlap(dst, src) && (options.after == nullptr || options.after->done())) {
+  if (!overlap(dst, src)) {
+    const bool settled = options.after == nullptr || options.after->done();
     const detail::EngineSet allowed = router_->choose(options.engine);
     const bool only_as_file = router_->route(Operation::copy, *dst.place, *src.place, allowed).empty();
     if (!router_->route(Operation::copy, host_place(), file_place(), allowed).empty()) {
-      transfer = {as_file(dst, File::Access::read_write, only_as_file),
-                  as_file(src, File::Access::read, only_as_file)};
+      transfer = {as_file(dst, File::Access::read_write, only_as_file, settled),
+                  as_file(src, File::Access::read, only_as_file, settled)};
     }
   }
   const Operation operation = overlap(transfer.dst, transfer.src) ? Operation::move : Operation::copy;

@@ -19,7 +19,8 @@ TEST_F(Device, IsAPlaceThatTheCpuCannotSee) {
   EXPECT_EQ(native_memory(Buffer(place, 0).region()).memory, nullptr);
   EXPECT_TRUE(fails(ErrorKind::invalid_argument, "cannot see", [&] { (void)buffer.span(); }));
   for (const char* number : {":99", ":-1", ":x"}) {
-    EXPECT_TRUE(fails(ErrorKind::unavailable, "has " + place.kind + ":0", [&] { (void)find_place(place.kind + number); }));
+    EXPECT_TRUE(fails(ErrorKind::unavailable, "has " + place.kind + ":0",
+                      [&] { (void)find_place(place.kind + number); }));
   }
   EXPECT_TRUE(fails(ErrorKind::out_of_memory, place.name, [&] { Buffer(place, place.capacity + 1); }));
   EXPECT_TRUE(fails(ErrorKind::out_of_memory, "cannot pin", [&] { (void)pinned_buffer(place, 1ULL << 50); }));
@@ -38,9 +39,11 @@ TEST_F(Device, ReadsAndWritesAColdFileInOneHop) {
   if (File::of(file)->direct()) {
     EXPECT_FALSE(File::of(file)->resident({MiB, 4 * MiB}));
   }
-  EXPECT_TRUE(same_bytes(std::span<const std::byte>(files.load(other)).subspan(5, 9 * MiB), std::span(bytes).subspan(77)));
-  EXPECT_TRUE(fails(ErrorKind::io, "cut short",
-                    [&] { copy(buffer.region(), File::of(file)->region({MiB, buffer.size()})).wait(); }));
+  EXPECT_TRUE(same_bytes(std::span<const std::byte>(files.load(other)).subspan(5, 9 * MiB),
+                         std::span(bytes).subspan(77)));
+  EXPECT_TRUE(fails(ErrorKind::io, "cut short", [&] {
+    copy(buffer.region(), File::of(file)->region({MiB, buffer.size()})).wait();
+  }));
 }
 
 TEST_F(Device, CopiesBothWaysAndWithinItselfAtOnce) {
@@ -58,6 +61,15 @@ TEST_F(Device, CopiesBothWaysAndWithinItselfAtOnce) {
   EXPECT_TRUE(same_bytes(host.span(), down));
   EXPECT_TRUE(same_bytes(pinned.span(), down));
   EXPECT_TRUE(same_bytes(fetch(twin.region()), down));
+}
+
+TEST_F(Device, OneDirectionTakesTheOthersIdleStages) {
+  trim_device(the_device());
+  const Buffer host("local", MiB), buffer(the_device(), MiB);
+  copy(buffer, host).wait();
+  const std::uint64_t pinned = device_memory_use(the_device()).pinned;
+  copy(host, buffer).wait();
+  EXPECT_EQ(device_memory_use(the_device()).pinned, pinned);
 }
 
 TEST_F(Device, ACopyWaitsForItsProducer) {
@@ -100,7 +112,8 @@ TEST_F(Device, BuildsAndLaunchesAKernel) {
   const std::string source = gpu->api() == device::Api::cuda ? R"(
     extern "C" __global__ void add(unsigned char* bytes, size_t offset, size_t count, unsigned amount) {
       if (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count) bytes[offset + i] += amount;
-    })" : R"(
+    })"
+                                                             : R"(
     kernel void add(global uchar* bytes, ulong offset, ulong count, uint amount) {
       if (get_global_id(0) < count) bytes[offset + get_global_id(0)] += amount;
     })";
@@ -134,17 +147,6 @@ TEST_F(Device, AForkedChildIsRefusedAndTheParentGoesOn) {
   }));
   copy(pinned.region(), region).wait();
   EXPECT_TRUE(same_bytes(pinned.span(), bytes));
-}
-
-using BothBackEnds = Device;
-
-TEST_F(BothBackEnds, CopyToEachOther) {
-  if (list_devices("cl").devices.empty()) GTEST_SKIP() << "there is no OpenCL device";
-  const Bytes bytes = random_bytes(5 * MiB + 1, 1);
-  const Buffer gpu("gpu", bytes.size()), back("cl", bytes.size());
-  copy(gpu.region(), put_on(find_place("cl"), bytes)).wait();
-  copy(back, gpu).wait();
-  EXPECT_TRUE(same_bytes(fetch(back.region()), bytes));
 }
 
 }  // namespace

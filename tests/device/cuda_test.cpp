@@ -1,5 +1,3 @@
-#ifdef WITH_CUDA
-
 #include "device/devices.hpp"
 #include "device/stand_in/controls.hpp"
 #include "move/cuda/api.hpp"
@@ -26,7 +24,9 @@ struct Controls {
   MEMFERRY_DRIVER_CALL(stand_in_pause);
 };
 
-cuda::Current enter(const NativeContext& native) { return cuda::Current(static_cast<CUcontext>(native.context)); }
+cuda::Current enter(const NativeContext& native) {
+  return cuda::Current(static_cast<CUcontext>(native.context));
+}
 CUdeviceptr pointer_of(const NativeMemory& memory) { return reinterpret_cast<CUdeviceptr>(memory.address()); }
 
 class CudaProgramQueue final : public ProgramQueue {
@@ -45,14 +45,16 @@ class CudaProgramQueue final : public ProgramQueue {
 
   void close() override {
     const auto current = enter(native_);
-    MoreCalls().cuLaunchHostFunc(stream_, [](void* gate) { static_cast<Event*>(gate)->wait(); }, &gate_);
+    MoreCalls().cuLaunchHostFunc(
+        stream_, [](void* gate) { static_cast<Event*>(gate)->wait(); }, &gate_);
   }
 
   void open() override { gate_.set(); }
 
   void fill(const Region& region, std::byte value) override {
     const auto current = enter(native_);
-    cu().cuMemsetD8Async(pointer_of(native_memory(region)), static_cast<unsigned char>(value), region.size, stream_);
+    cu().cuMemsetD8Async(pointer_of(native_memory(region)), static_cast<unsigned char>(value), region.size,
+                         stream_);
   }
 
   void finish() override {
@@ -79,8 +81,10 @@ TEST_F(CudaDevice, WrapsTheProgramsPointers) {
   (void)copy(first, Region::of(std::span(bytes), std::make_shared<int>()));  // Lent, so dropping it waits.
   copy(shifted, first).wait();
   EXPECT_TRUE(same_bytes(fetch(shifted), bytes));
-  EXPECT_TRUE(fails(ErrorKind::invalid_argument, "reach outside", [&] { (void)cuda_region(start + 1, 2 * MiB); }));
-  EXPECT_TRUE(fails(ErrorKind::invalid_argument, "no device memory", [&] { (void)cuda_region(bytes.data(), 1); }));
+  EXPECT_TRUE(
+      fails(ErrorKind::invalid_argument, "reach outside", [&] { (void)cuda_region(start + 1, 2 * MiB); }));
+  EXPECT_TRUE(
+      fails(ErrorKind::invalid_argument, "no device memory", [&] { (void)cuda_region(bytes.data(), 1); }));
   cu().cuMemFree(pointer);
 }
 
@@ -102,7 +106,16 @@ TEST_F(CudaDevice, WaitsForAStreamThatItIsNotToldOf) {
   all.wait();
 }
 
-class StandIn : public Device {
+TEST_F(CudaDevice, CopiesToAndFromOpencl) {
+  if (list_devices("cl").devices.empty()) GTEST_SKIP() << "there is no OpenCL device";
+  const Bytes bytes = random_bytes(5 * MiB + 1, 1);
+  const Buffer gpu("gpu", bytes.size()), back("cl", bytes.size());
+  copy(gpu.region(), put_on(find_place("cl"), bytes)).wait();
+  copy(back, gpu).wait();
+  EXPECT_TRUE(same_bytes(fetch(back.region()), bytes));
+}
+
+class CudaStandIn : public Device {
  protected:
   void SetUp() override {
     if (std::getenv("TEST_STAND_IN") == nullptr) GTEST_SKIP() << "it needs the stand-in driver";
@@ -136,7 +149,7 @@ class StandIn : public Device {
   }
 };
 
-TEST_F(StandIn, CopiesLoadNoDriverAndListingStartsNone) {
+TEST_F(CudaStandIn, CopiesLoadNoDriverAndListingStartsNone) {
   afresh([] {
     copy(Buffer("local", 4 * MiB), Buffer("local", 4 * MiB)).wait();
     for (const char* name : {"libcuda.so.1", "libnvidia-ml.so.1", "libOpenCL.so.1"}) {
@@ -158,19 +171,20 @@ TEST_F(StandIn, CopiesLoadNoDriverAndListingStartsNone) {
   });
 }
 
-TEST_F(StandIn, SaysWhyTheDriverOrItsSettingFails) {
+TEST_F(CudaStandIn, SaysWhyTheDriverOrItsSettingFails) {
   afresh([] {
     fail("cuInit", CUDA_ERROR_NO_DEVICE);
-    EXPECT_TRUE(fails(ErrorKind::unavailable, "no place gpu:1: cannot start CUDA", [] { (void)find_place("gpu:1"); }));
+    EXPECT_TRUE(fails(ErrorKind::unavailable, "no place gpu:1: cannot start CUDA",
+                      [] { (void)find_place("gpu:1"); }));
     setenv("MEMFERRY_STAGING", "1MiB", 1);
     EXPECT_TRUE(fails(ErrorKind::invalid_argument, "MEMFERRY_STAGING", [] { Buffer("gpu", 1); }));
     setenv("MEMFERRY_STAGING", "4MiB", 1);
     EXPECT_TRUE(round_trip(7 * MiB));
-    EXPECT_EQ(count("pinned bytes"), 4 * MiB);
+    EXPECT_EQ(count("pinned bytes"), 2 * MiB);
   });
 }
 
-TEST_F(StandIn, AFailedCallFailsItsCopyAndLeaksNothing) {
+TEST_F(CudaStandIn, AFailedCallFailsItsCopyAndLeaksNothing) {
   for (const char* call : {"cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuEventRecord"}) {
     for (const auto& [size, skip] : {std::pair{100, 0}, {3'000'000, 0}, {3'000'000, 5}}) {
       fail(call, CUDA_ERROR_UNKNOWN, skip);
@@ -182,7 +196,7 @@ TEST_F(StandIn, AFailedCallFailsItsCopyAndLeaksNothing) {
   EXPECT_EQ(count("pageable copies"), 0);
 }
 
-TEST_F(StandIn, MakesDoWithThePinnedMemoryThatItGets) {
+TEST_F(CudaStandIn, MakesDoWithThePinnedMemoryThatItGets) {
   ASSERT_TRUE(holds_nothing());
   fail("cuMemHostRegister", CUDA_ERROR_OUT_OF_MEMORY, 0, INT32_MAX);
   EXPECT_TRUE(fails(ErrorKind::out_of_memory, "cannot pin", [] { round_trip(MiB); }));
@@ -193,25 +207,37 @@ TEST_F(StandIn, MakesDoWithThePinnedMemoryThatItGets) {
   fail("cuMemHostRegister", CUDA_SUCCESS, 0, 0);
 }
 
-TEST_F(StandIn, AFullDeviceGivesUpItsIdleMemoryAndThenSaysSo) {
+TEST_F(CudaStandIn, AFullDeviceGivesUpItsIdleMemoryAndThenSaysSo) {
   Buffer(the_device(), 200 * MiB);
   {
     const Buffer most(the_device(), 160 * MiB);
     EXPECT_TRUE(fails(ErrorKind::out_of_memory, "free some", [] { Buffer(the_device(), 160 * MiB); }));
     fail("cuMemAlloc", CUDA_ERROR_OUT_OF_MEMORY);
-    EXPECT_TRUE(fails(ErrorKind::out_of_memory, "cannot take 1 MiB of gpu:0", [] { Buffer(the_device(), MiB); }));
+    EXPECT_TRUE(
+        fails(ErrorKind::out_of_memory, "cannot take 1 MiB of gpu:0", [] { Buffer(the_device(), MiB); }));
   }
   EXPECT_TRUE(holds_nothing());
 }
 
-TEST_F(StandIn, PinnedMemoryAndPeersTakeOneCommand) {
+TEST_F(CudaStandIn, MemoryWhoseUsersCannotBeWaitedForIsNotReused) {
+  ASSERT_TRUE(holds_nothing());
+  used_on(Buffer(the_device(), MiB).region(), DeviceQueue::all());
+  EXPECT_TRUE(eventually([] { return device_memory_use(the_device()).idle == MiB; }));
+  fail("cuCtxRecordEvent", CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  used_on(Buffer(the_device(), MiB).region(), DeviceQueue::all());
+  EXPECT_EQ(count("device bytes"), 0);
+}
+
+TEST_F(CudaStandIn, PinnedMemoryAndPeersTakeOneCommand) {
   const Bytes bytes = random_bytes(5 * MiB, 1);
   const Buffer pinned = pinned_buffer(the_device(), bytes.size()), registered("local", bytes.size());
   const Buffer here(the_device(), bytes.size()), there("gpu:1", bytes.size());
   std::ranges::copy(bytes, pinned.data());
   const auto current = enter(native_context(the_device()));
   cuda::check(cu().cuMemHostRegister(registered.data(), registered.size(), 0), "pin");
-  const auto commands = [] { return count("cuMemcpyHtoDAsync") + count("cuMemcpyPeerAsync") + count("cuMemcpyDtoHAsync"); };
+  const auto commands = [] {
+    return count("cuMemcpyHtoDAsync") + count("cuMemcpyPeerAsync") + count("cuMemcpyDtoHAsync");
+  };
   const std::int64_t before = commands();
   copy(here.region(), Region::of(pinned.span())).wait();
   copy(there, here).wait();
@@ -221,10 +247,11 @@ TEST_F(StandIn, PinnedMemoryAndPeersTakeOneCommand) {
   cu().cuMemHostUnregister(registered.data());
 
   const auto queue = ProgramQueue::beside(here.region());
-  EXPECT_TRUE(fails(ErrorKind::invalid_argument, "on that GPU", [&] { used_on(there.region(), queue->handle()); }));
+  EXPECT_TRUE(
+      fails(ErrorKind::invalid_argument, "on that GPU", [&] { used_on(there.region(), queue->handle()); }));
 }
 
-TEST_F(StandIn, StagesBetweenGpusThatAreNotPeers) {
+TEST_F(CudaStandIn, StagesBetweenGpusThatAreNotPeers) {
   afresh([] {
     fail("cuCtxEnablePeerAccess", CUDA_ERROR_TOO_MANY_PEERS);
     const Bytes bytes = random_bytes(5 * MiB, 1);
@@ -235,7 +262,7 @@ TEST_F(StandIn, StagesBetweenGpusThatAreNotPeers) {
   });
 }
 
-TEST_F(StandIn, WaitsWithoutCallingTheDriverAgainAndAgain) {
+TEST_F(CudaStandIn, WaitsWithoutCallingTheDriverAgainAndAgain) {
   const Buffer host("local", 8 * MiB), buffer(the_device(), 8 * MiB);
   Controls().stand_in_pause(true);
   const Ticket ticket = copy(buffer, host);
@@ -247,7 +274,7 @@ TEST_F(StandIn, WaitsWithoutCallingTheDriverAgainAndAgain) {
   ticket.wait();
 }
 
-TEST_F(StandIn, AKernelThatCrashesFailsEveryLaterCopy) {
+TEST_F(CudaStandIn, AKernelThatCrashesFailsEveryLaterCopy) {
   afresh([] {
     const Buffer host("local", 5 * MiB), buffer(the_device(), 5 * MiB);
     const auto gpu = device::device_of(buffer.region());
@@ -261,7 +288,7 @@ TEST_F(StandIn, AKernelThatCrashesFailsEveryLaterCopy) {
   });
 }
 
-TEST_F(StandIn, ExitsWithCopiesInFlight) {
+TEST_F(CudaStandIn, ExitsWithCopiesInFlight) {
   afresh([] {
     for (int i = 0; i < 4; ++i) {
       (void)copy(Buffer(the_device(), 16 * MiB), Buffer("local", 16 * MiB));
@@ -283,8 +310,8 @@ const Backdoor kCudaBackdoor{
       const auto current = enter(src);
       cuda::check(MoreCalls().cuMemcpyDtoH(bytes.data(), pointer_of(src), bytes.size()), "read");
     },
-    [](const NativeContext& context) -> std::unique_ptr<ProgramQueue> { return std::make_unique<CudaProgramQueue>(context); }};
+    [](const NativeContext& context) -> std::unique_ptr<ProgramQueue> {
+      return std::make_unique<CudaProgramQueue>(context);
+    }};
 
 }  // namespace memferry::testing
-
-#endif

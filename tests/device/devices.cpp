@@ -25,7 +25,8 @@ Site device_site() {
   return {[](const Bytes& bytes) { return put_on(the_device(), bytes); }, fetch};
 }
 
-INSTANTIATE_TEST_SUITE_P(Device, Conformance, ::testing::Values(Subject{device_engine, device_site(), why_no_device}));
+INSTANTIATE_TEST_SUITE_P(Device, Conformance,
+                         ::testing::Values(Subject{device_engine, device_site(), why_no_device}));
 
 }  // namespace
 
@@ -55,7 +56,8 @@ std::unique_ptr<ProgramQueue> ProgramQueue::beside(const Region& region) {
 }
 
 bool eventually(const std::function<bool()>& holds) {
-  for (int tries = 0; tries < 20'000 && !holds(); ++tries) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  for (int tries = 0; tries < 20'000 && !holds(); ++tries)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   return holds();
 }
 

@@ -1,5 +1,5 @@
-// The tests in this folder run on the place in $TEST_DEVICE, all in one process, since a driver is slow to start.
-// Those named StandIn* need the stand-in driver as well.
+// The tests in this folder run on the place in $TEST_DEVICE, all in one process, since a driver is slow to
+// start. Those named CudaStandIn need the stand-in driver as well.
 #pragma once
 
 #include "memferry/move/device.hpp"

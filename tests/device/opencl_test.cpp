@@ -31,8 +31,8 @@ class OpenclProgramQueue final : public ProgramQueue {
 
   void fill(const Region& region, std::byte value) override {
     const NativeMemory dst = native_memory(region);
-    ocl::check(cl().clEnqueueFillBuffer(queue_, static_cast<cl_mem>(dst.memory), &value, 1, dst.offset, region.size, 0,
-                                        nullptr, nullptr),
+    ocl::check(cl().clEnqueueFillBuffer(queue_, static_cast<cl_mem>(dst.memory), &value, 1, dst.offset,
+                                        region.size, 0, nullptr, nullptr),
                "fill");
   }
 
@@ -40,8 +40,8 @@ class OpenclProgramQueue final : public ProgramQueue {
 
   template <class Call, class Data>
   void transfer(Call call, const NativeMemory& memory, Data& bytes) {
-    ocl::check(call(queue_, static_cast<cl_mem>(memory.memory), CL_TRUE, memory.offset, bytes.size(), bytes.data(), 0,
-                    nullptr, nullptr),
+    ocl::check(call(queue_, static_cast<cl_mem>(memory.memory), CL_TRUE, memory.offset, bytes.size(),
+                    bytes.data(), 0, nullptr, nullptr),
                "copy");
   }
 
@@ -54,8 +54,10 @@ class OpenclProgramQueue final : public ProgramQueue {
 // A buffer in a context of its own.
 ocl::Shared<cl_mem> foreign_buffer(std::size_t size) {
   auto* id = static_cast<cl_device_id>(native_context(the_device()).device);
-  const auto context = ocl::owned(cl().clCreateContext(nullptr, 1, &id, nullptr, nullptr, nullptr), cl().clReleaseContext);
-  return ocl::owned(cl().clCreateBuffer(context.get(), CL_MEM_READ_WRITE, size, nullptr, nullptr), cl().clReleaseMemObject);
+  const auto context =
+      ocl::owned(cl().clCreateContext(nullptr, 1, &id, nullptr, nullptr, nullptr), cl().clReleaseContext);
+  return ocl::owned(cl().clCreateBuffer(context.get(), CL_MEM_READ_WRITE, size, nullptr, nullptr),
+                    cl().clReleaseMemObject);
 }
 
 using OpenclDevice = Device;
@@ -76,11 +78,14 @@ TEST_F(OpenclDevice, CopiesAmongTheProgramsContexts) {
 
 TEST_F(OpenclDevice, RefusesWhatIsNotInABufferOrItsContext) {
   const auto buffer = foreign_buffer(100);
-  EXPECT_TRUE(fails(ErrorKind::invalid_argument, "reach outside", [&] { (void)opencl_region(buffer.get(), {1, 100}); }));
+  EXPECT_TRUE(fails(ErrorKind::invalid_argument, "reach outside", [&] {
+    (void)opencl_region(buffer.get(), {1, 100});
+  }));
   const Region region = opencl_region(buffer.get(), {0, 100});
   EXPECT_EQ(opencl_region(buffer.get(), {5, 5}).handle, region.handle);
   const auto queue = ProgramQueue::beside(Buffer(the_device(), 1).region());
-  EXPECT_TRUE(fails(ErrorKind::invalid_argument, "another OpenCL context", [&] { used_on(region, queue->handle()); }));
+  EXPECT_TRUE(fails(ErrorKind::invalid_argument, "another OpenCL context",
+                    [&] { used_on(region, queue->handle()); }));
   EXPECT_TRUE(fails(ErrorKind::invalid_argument, "no default queue", [&] { used_on(region, {}); }));
 }
 
@@ -100,9 +105,14 @@ TEST_F(OpenclDevice, AQueueWaitsForACopyThatHasNotBegun) {
 
 }  // namespace
 
-const Backdoor kOpenclBackdoor{
-    [](const NativeMemory& dst, const Bytes& bytes) { OpenclProgramQueue(dst).transfer(cl().clEnqueueWriteBuffer, dst, bytes); },
-    [](Bytes& bytes, const NativeMemory& src) { OpenclProgramQueue(src).transfer(cl().clEnqueueReadBuffer, src, bytes); },
-    [](const NativeContext& context) -> std::unique_ptr<ProgramQueue> { return std::make_unique<OpenclProgramQueue>(context); }};
+const Backdoor kOpenclBackdoor{[](const NativeMemory& dst, const Bytes& bytes) {
+                                 OpenclProgramQueue(dst).transfer(cl().clEnqueueWriteBuffer, dst, bytes);
+                               },
+                               [](Bytes& bytes, const NativeMemory& src) {
+                                 OpenclProgramQueue(src).transfer(cl().clEnqueueReadBuffer, src, bytes);
+                               },
+                               [](const NativeContext& context) -> std::unique_ptr<ProgramQueue> {
+                                 return std::make_unique<OpenclProgramQueue>(context);
+                               }};
 
 }  // namespace memferry::testing

@@ -30,7 +30,7 @@ def settles_at(used, place):
     """Whether the device memory in use comes down to `used`, which other threads may see to."""
     gc.collect()
     for _ in range(1000):
-        if _core.device_memory_use(_core.find_place(place))[0] <= used:
+        if mf.device_memory(place).used <= used:
             return True
         time.sleep(0.01)
     return False
@@ -90,7 +90,7 @@ def test_files_pinned_memory_bytes_and_chains(place, folder):
     there, pinned = mf.empty(array.shape, place=place), mf.empty(array.shape, pinned_for=place)
     first = mf.copy(there, np.load(save_cold(folder / "x.npy", array), mmap_mode="r"))
     mf.copy(pinned, there, after=first).wait()
-    assert np.array_equal(pinned, array) and _core.device_memory_use(there.place)[2] >= array.nbytes
+    assert np.array_equal(pinned, array) and mf.device_memory(place).pinned >= array.nbytes
     mf.copy(raw := bytearray(8000), there[7]).wait()
     assert raw == array[7].tobytes()
 
@@ -111,7 +111,7 @@ def test_numpy_takes_a_copy_through_dlpack(place):
 
 
 def test_a_capsule_describes_the_array_and_keeps_it(place):
-    used = _core.device_memory_use(_core.find_place(place))[0]
+    used = mf.device_memory(place).used
     there = sent(np.zeros((1000, 3), "f2"), place)
     assert there.__dlpack_device__() == (2 if place == "gpu:0" else 4, 0)
     whole, part = there.__dlpack__(), there[10:].__dlpack__(max_version=(1, 0))

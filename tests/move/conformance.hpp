@@ -20,9 +20,16 @@ struct Site {
 struct Subject {
   std::function<std::shared_ptr<Engine>()> make_engine;
   Site site;
+  std::string (*why_absent)() = nullptr;  ///< For hardware that may be missing. Empty if it is there.
 };
 
-class Conformance : public ::testing::TestWithParam<Subject> {};
+class Conformance : public ::testing::TestWithParam<Subject> {
+ protected:
+  void SetUp() override {
+    const std::string why = GetParam().why_absent != nullptr ? GetParam().why_absent() : "";
+    if (!why.empty()) GTEST_SKIP() << why;
+  }
+};
 
 Site host_site();
 Site file_site(bool cold);

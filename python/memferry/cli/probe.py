@@ -31,19 +31,22 @@ def run(*, measure: bool, explain: bool, as_json: bool) -> None:
 def _report() -> dict[str, Any]:
     machine = memferry.machine()
     persistent, refusals = _persistent_places()
-    places = [*machine.places, *persistent, _core.find_place("file")]
+    devices, more_refusals = _devices()
+    on_devices = [_core.find_place(device["place"]) for device in devices]
+    places = [*machine.places, *persistent, *on_devices, _core.find_place("file")]
     fields = ("name", "kind", "capacity", "node", "cpus", "bandwidth", "latency_ns")
     return {
         "threads": machine.threads,
         "memory": machine.memory,
         "places": [{field: getattr(place, field) for field in fields} for place in places],
+        "devices": devices,
         "names": {name: _core.find_place(name).name for name in ("local", "fast", "big")},
         "engines": [
             {"name": name, "available": reason is None, "description": description, "why_unavailable": reason}
             for name, description, reason in _core.engines()
         ],
         "routes": [_route(dst, src) for src in places for dst in places],
-        "restrictions": [*_restrictions(places[-1]), *refusals],
+        "restrictions": [*_restrictions(places[-1]), *refusals, *more_refusals],
         "profile": _profile(),
     }
 
@@ -57,6 +60,18 @@ def _persistent_places() -> tuple[list[memferry.Place], list[str]]:
         except (OSError, ValueError) as error:
             refusals.append(str(error))
     return places, refusals
+
+
+def _devices() -> tuple[list[dict[str, Any]], list[str]]:
+    """Return those whose driver starts, and why each other one is listed but cannot be used."""
+    devices, refusals = [], []
+    for device in memferry.devices():
+        try:
+            _core.find_place(device.place)
+            devices.append(device._asdict())
+        except (OSError, ValueError) as error:
+            refusals.append(str(error))
+    return devices, refusals
 
 
 def _route(dst: memferry.Place, src: memferry.Place) -> dict[str, Any]:
@@ -128,6 +143,15 @@ def _print(report: dict[str, Any]) -> None:
         ),
         right=range(1, 5),
     )
+    if report["devices"]:
+        print()
+        display.print_table(
+            ["device", "model", "nearest node"],
+            (
+                [one["place"], one["model"], "unknown" if one["near_node"] is None else one["near_node"]]
+                for one in report["devices"]
+            ),
+        )
     print()
     display.print_table(
         ["engine", "state"],

@@ -1,5 +1,6 @@
 """An array on a device as one end of a copy, whichever library made it."""
 
+import contextlib
 import dataclasses
 import math
 import sys
@@ -80,9 +81,18 @@ def _own(array: DeviceArray) -> End:
     )
 
 
+def _on_its_gpu(array: Any) -> contextlib.AbstractContextManager[object]:
+    """PyTorch and CuPy read a stream's number as one of their current device, which may be another."""
+    if isinstance(array, getattr(torch := sys.modules.get("torch"), "Tensor", ())):
+        return torch.cuda.device(array.device)  # type: ignore[union-attr, no-any-return]
+    is_cupys = isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    return array.device if is_cupys else contextlib.nullcontext()
+
+
 def _by_dlpack(array: object) -> End:
-    # The producer makes that stream wait for its own. Every producer accepts it, and it is never destroyed.
-    lent = dlpack.borrow(array, LEGACY_STREAM)
+    with _on_its_gpu(array):
+        # The producer makes that stream wait for its own. Every producer accepts it, and it is never destroyed.
+        lent = dlpack.borrow(array, LEGACY_STREAM)
     first = lent.data + lent.offset
     end = _end(
         lent.shape,

@@ -49,6 +49,7 @@ struct Calls {
   MEMFERRY_DRIVER_CALL(cuStreamDestroy);
   MEMFERRY_DRIVER_CALL(cuStreamGetCtx);
   MEMFERRY_DRIVER_CALL(cuStreamSynchronize);
+  MEMFERRY_DRIVER_CALL(cuThreadExchangeStreamCaptureMode);
 
   /// Null before CUDA 12.5.
   decltype(&::cuCtxRecordEvent) cuCtxRecordEvent =
@@ -68,19 +69,24 @@ inline void check(CUresult code, std::string_view action) {
 [[nodiscard]] int attribute(CUdevice device, CUdevice_attribute name);
 
 /// Makes a context current for its scope, and then puts back the program's. If that fails, the call that
-/// needed the context says so.
+/// needed the context says so. It also relaxes the thread's capture mode: in the default one, a wait or an
+/// allocation breaks a graph that any thread of the program is capturing.
 class Current {
  public:
-  explicit Current(CUcontext context) noexcept : pushed_(cu().cuCtxPushCurrent(context) == CUDA_SUCCESS) {}
+  explicit Current(CUcontext context) noexcept : pushed_(cu().cuCtxPushCurrent(context) == CUDA_SUCCESS) {
+    cu().cuThreadExchangeStreamCaptureMode(&other_mode_);
+  }
   Current(const Current&) = delete;
   Current& operator=(const Current&) = delete;
   ~Current() {
+    cu().cuThreadExchangeStreamCaptureMode(&other_mode_);
     CUcontext popped = nullptr;
     if (pushed_) cu().cuCtxPopCurrent(&popped);
   }
 
  private:
   bool pushed_;
+  CUstreamCaptureMode other_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 /// What the driver knows of an address. All is zero for one that it does not know.

@@ -38,8 +38,9 @@ Allocation::~Allocation() {
   lock.unlock();
   if (pooled_size_ == 0) return;
   parts.pool.hold_back();
-  after_users([device = device_, block = MemoryPool::Block{memory_, pooled_size_}](const Result&) {
-    device->parts().pool.give_back(block);
+  after_users([device = device_, block = MemoryPool::Block{memory_, pooled_size_},
+               unsure = may_be_in_use_.load()](const Result& error) {
+    device->parts().pool.give_back(block, !error && !unsure);
   });
 }
 
@@ -69,6 +70,7 @@ void Allocation::after_users(const Done& done) const noexcept {
     try {
       after_queue(*device_, user.queue, all);
     } catch (const Error& error) {
+      may_be_in_use_ = true;
       all(error);
     }
   }

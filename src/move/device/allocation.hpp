@@ -49,6 +49,7 @@ class Allocation {
   void* const memory_;
   std::uint64_t pooled_size_ = 0;  // 0 if the memory is the program's.
   std::shared_ptr<const void> retained_;
+  mutable std::atomic<bool> may_be_in_use_{false};  // Whether a user's queue could not be marked.
   mutable std::mutex mutex_;
   std::vector<User> users_;  // Guarded by mutex_.
 };

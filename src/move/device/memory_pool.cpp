@@ -56,14 +56,18 @@ void* MemoryPool::try_take(std::uint64_t size) {
   return memory;
 }
 
-void MemoryPool::give_back(Block block) noexcept {
+void MemoryPool::give_back(Block block, bool unused) noexcept {
+  const Busy busy;
   std::unique_lock lock(mutex_);
   use_.used -= block.size;
-  use_.idle += block.size;
   const std::uint64_t limit = std::max(kIdleFloor, use_.used);
-  // One that is too large to keep goes first, and spares the others.
-  block.size > limit ? idle_.push_front(block) : idle_.push_back(block);
+  const bool kept = unused && block.size <= limit;
+  if (kept) {
+    use_.idle += block.size;
+    idle_.push_back(block);
+  }
   lock.unlock();
+  if (!kept && !exiting()) context_.free(block.memory);
   shrink_to(limit);
   --held_back_;
   wake(held_back_);

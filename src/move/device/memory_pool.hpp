@@ -29,7 +29,9 @@ class MemoryPool {
 
   /// Announces a give_back(), which follows when the work queued on the block has ended.
   void hold_back() noexcept { ++held_back_; }
-  void give_back(Block block) noexcept;
+
+  /// A block that is not known to be `unused` goes to the driver, which knows.
+  void give_back(Block block, bool unused) noexcept;
 
   void trim() noexcept { shrink_to(0); }
   [[nodiscard]] DeviceMemoryUse use() const;

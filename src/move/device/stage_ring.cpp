@@ -108,6 +108,15 @@ bool StageRing::idle() const {
   return lent_ == 0;
 }
 
+std::optional<Region> StageRing::spare_chunk() {
+  const std::lock_guard lock(mutex_);
+  // Stages know their chunks by number, so only the last can go.
+  if (chunks_.empty() || chunks_.back().taken != 0 || !clients_.empty()) return std::nullopt;
+  Region bytes = std::move(chunks_.back().bytes);
+  chunks_.pop_back();
+  return bytes;
+}
+
 void StageRing::trim() {
   std::vector<Chunk> unpinned;
   const std::lock_guard lock(mutex_);

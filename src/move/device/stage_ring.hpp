@@ -51,6 +51,9 @@ class StageRing {
 
   [[nodiscard]] bool idle() const;
 
+  /// Parts with a chunk that holds no stage, so that the other direction need not pin one more.
+  [[nodiscard]] std::optional<Region> spare_chunk();
+
   /// Unpins the chunks, unless one is in use.
   void trim();
 

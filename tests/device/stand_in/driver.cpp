@@ -18,7 +18,8 @@ void tear_down() {
   if (machine().started_in != getpid()) return;
   const Lock lock(machine().mutex);
   machine().torn_down = true;
-  for (const auto& [start, range] : machine().ranges) insist(range.commands == 0, "no copy may outlast the driver");
+  for (const auto& [start, range] : machine().ranges)
+    insist(range.commands == 0, "no copy may outlast the driver");
 }
 
 CUevent alive(CUevent event) {
@@ -97,13 +98,19 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {
-  insist(context != nullptr && context_depth < context_stack.size(), "a context that is pushed must be popped");
+  insist(context != nullptr && context_depth < context_stack.size(),
+         "a context that is pushed must be popped");
   return give(&context_stack[context_depth++], context);
 }
 
 CUresult cuCtxPopCurrent(CUcontext* context) {
   insist(context_depth != 0, "only a context that was pushed can be popped");
   return give(context, context_stack[--context_depth]);
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetCurrent(CUcontext* context) { return give(context, current()); }
@@ -116,7 +123,8 @@ CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
 }
 
 CUresult cuCtxSynchronize() {
-  return call("cuCtxSynchronize", Needs::context, [&](Lock& lock) { return wait_for(everything_in(current()), lock); });
+  return call("cuCtxSynchronize", Needs::context,
+              [&](Lock& lock) { return wait_for(everything_in(current()), lock); });
 }
 
 CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
@@ -156,7 +164,8 @@ CUresult cuStreamSynchronize(CUstream stream) {
 }
 
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* data) {
-  return call("cuLaunchHostFunc", Needs::context, [&](Lock&) { return enqueue(stream, [=] { function(data); }); });
+  return call("cuLaunchHostFunc", Needs::context,
+              [&](Lock&) { return enqueue(stream, [=] { function(data); }); });
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
@@ -174,11 +183,13 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 }
 
 CUresult cuEventQuery(CUevent event) {
+  insist_on_relaxed_capture();
   return call("cuEventQuery", Needs::context,
               [&](Lock&) { return alive(event)->complete() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY; });
 }
 
 CUresult cuEventSynchronize(CUevent event) {
+  insist_on_relaxed_capture();
   return call("cuEventSynchronize", Needs::context, [&](Lock& lock) {
     insist((alive(event)->flags & CU_EVENT_BLOCKING_SYNC) != 0, "a wait for this event would spin");
     return wait_for(CUevent_st(*event), lock);

@@ -84,11 +84,17 @@ inline Machine& machine() {
 
 inline thread_local std::array<CUcontext, 8> context_stack;
 inline thread_local std::size_t context_depth = 0;
+inline thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 inline void insist(bool holds, const char* rule) {
   if (holds) return;
   std::fprintf(stderr, "the stand-in CUDA driver insists: %s\n", rule);
   std::abort();
+}
+
+inline void insist_on_relaxed_capture() {
+  insist(capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED,
+         "this call would break another thread's graph capture");
 }
 
 using Lock = std::unique_lock<std::mutex>;
@@ -121,7 +127,8 @@ inline std::pair<const CUdeviceptr, Range>* range_at(CUdeviceptr address) {
 }
 
 inline CUstream new_stream(CUcontext context) {
-  CUstream stream = &machine().streams.emplace_back(context);
+  CUstream stream = &machine().streams.emplace_back();
+  stream->context = context;
   context->streams.insert(stream);
   std::thread([stream] {
     Lock lock(machine().mutex);

@@ -38,7 +38,8 @@ End on_host(const void* address, std::size_t size) {
     ++machine().counts["pageable copies"];
   } else {
     insist(!found->second.on_device, "a host pointer must not be the device's");
-    insist(number_of(address) - found->first + size <= found->second.size, "a copy is all pinned or all pageable");
+    insist(number_of(address) - found->first + size <= found->second.size,
+           "a copy is all pinned or all pageable");
   }
   return {static_cast<std::byte*>(const_cast<void*>(address)), found != nullptr ? &found->second : nullptr};
 }
@@ -58,13 +59,15 @@ CUresult enqueue_on(CUstream stream, End one, End other, std::function<void()> w
 }
 
 CUresult enqueue_copy(CUstream stream, End dst, End src, std::size_t size) {
-  insist(dst.bytes + size <= src.bytes || src.bytes + size <= dst.bytes, "the ends of a copy must not overlap");
+  insist(dst.bytes + size <= src.bytes || src.bytes + size <= dst.bytes,
+         "the ends of a copy must not overlap");
   return enqueue_on(stream, dst, src, [=] { std::memcpy(dst.bytes, src.bytes, size); });
 }
 
 CUresult forget(CUdeviceptr start, bool device) {
   const auto found = machine().ranges.find(start);
-  insist(found != machine().ranges.end() && found->second.on_device == device, "memory is freed once, by its start");
+  insist(found != machine().ranges.end() && found->second.on_device == device,
+         "memory is freed once, by its start");
   const Range range = found->second;
   insist(range.commands == 0, "memory must outlive the commands on it");
   machine().counts[device ? "device bytes" : "pinned bytes"] -= static_cast<std::int64_t>(range.size);
@@ -77,13 +80,16 @@ CUresult forget(CUdeviceptr start, bool device) {
 
 }  // namespace
 
-// The bytes lie in the first half of a mapping, and the pointer is to its second half, which cannot be touched.
+// The bytes lie in the first half of a mapping, and the pointer is to its second half, which cannot be
+// touched.
 CUresult cuMemAlloc(CUdeviceptr* pointer, std::size_t size) {
+  insist_on_relaxed_capture();
   return call("cuMemAlloc", Needs::context, [&](Lock&) {
     if (size == 0) return CUDA_ERROR_INVALID_VALUE;
     size = (size + 4095) / 4096 * 4096;
     if (size > kCapacity - current()->used) return CUDA_ERROR_OUT_OF_MEMORY;
-    auto* bytes = static_cast<std::byte*>(mmap(nullptr, 2 * size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    auto* bytes =
+        static_cast<std::byte*>(mmap(nullptr, 2 * size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     insist(mprotect(bytes, size, PROT_READ | PROT_WRITE) == 0, "the host has room for the device's memory");
     madvise(bytes, size, MADV_HUGEPAGE);
     *pointer = number_of(bytes + size);
@@ -95,13 +101,15 @@ CUresult cuMemAlloc(CUdeviceptr* pointer, std::size_t size) {
 }
 
 CUresult cuMemFree(CUdeviceptr pointer) {
+  insist_on_relaxed_capture();
   return call("cuMemFree", Needs::context, [&](Lock&) { return forget(pointer, true); });
 }
 
 CUresult cuMemHostRegister(void* start, std::size_t size, unsigned /*flags*/) {
   return call("cuMemHostRegister", Needs::context, [&](Lock&) {
     const auto next = machine().ranges.lower_bound(number_of(start));
-    if (range_at(number_of(start)) != nullptr || (next != machine().ranges.end() && next->first < number_of(start) + size)) {
+    if (range_at(number_of(start)) != nullptr ||
+        (next != machine().ranges.end() && next->first < number_of(start) + size)) {
       return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
     }
     machine().ranges[number_of(start)] = {size, static_cast<std::byte*>(start), current(), false};
@@ -115,7 +123,8 @@ CUresult cuMemHostUnregister(void* start) {
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter): as cuda.h declares it.
-CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void** answers, CUdeviceptr pointer) {
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void** answers,
+                                CUdeviceptr pointer) {
   return call("cuPointerGetAttributes", Needs::start, [&](Lock&) {
     const auto* found = range_at(pointer);
     for (unsigned i = 0; i < count; ++i) {
@@ -137,13 +146,15 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr dst, const void* src, std::size_t size, CUstream stream) {
-  return call("cuMemcpyHtoDAsync", Needs::context,
-              [&](Lock&) { return enqueue_copy(stream, on_device(dst, size, current()), on_host(src, size), size); });
+  return call("cuMemcpyHtoDAsync", Needs::context, [&](Lock&) {
+    return enqueue_copy(stream, on_device(dst, size, current()), on_host(src, size), size);
+  });
 }
 
 CUresult cuMemcpyDtoHAsync(void* dst, CUdeviceptr src, std::size_t size, CUstream stream) {
-  return call("cuMemcpyDtoHAsync", Needs::context,
-              [&](Lock&) { return enqueue_copy(stream, on_host(dst, size), on_device(src, size, current()), size); });
+  return call("cuMemcpyDtoHAsync", Needs::context, [&](Lock&) {
+    return enqueue_copy(stream, on_host(dst, size), on_device(src, size, current()), size);
+  });
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr dst, CUdeviceptr src, std::size_t size, CUstream stream) {
@@ -195,14 +206,16 @@ CUresult cuModuleUnload(CUmodule /*module*/) {
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const char* name) {
   return call("cuModuleGetFunction", Needs::context, [&](Lock&) {
-    *function = name == std::string("add") ? &add_kernel : name == std::string("crash") ? &crash_kernel : nullptr;
+    *function = name == std::string("add")     ? &add_kernel
+                : name == std::string("crash") ? &crash_kernel
+                                               : nullptr;
     return *function != nullptr ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
   });
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned groups, unsigned /*y*/, unsigned /*z*/, unsigned group_size,
-                        unsigned /*group_y*/, unsigned /*group_z*/, unsigned /*shared*/, CUstream stream,
-                        void** parameters, void** /*extra*/) {
+CUresult cuLaunchKernel(CUfunction function, unsigned groups, unsigned /*y*/, unsigned /*z*/,
+                        unsigned group_size, unsigned /*group_y*/, unsigned /*group_z*/, unsigned /*shared*/,
+                        CUstream stream, void** parameters, void** /*extra*/) {
   return call("cuLaunchKernel", Needs::context, [&](Lock&) {
     if (groups == 0 || group_size == 0 || group_size > 1024) return CUDA_ERROR_INVALID_VALUE;
     if (function == &crash_kernel) {

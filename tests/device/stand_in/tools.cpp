@@ -17,8 +17,12 @@ std::array<nvmlDevice_st, 2> gpus{{{0}, {1}}};
 nvmlReturn_t nvmlInit() { return NVML_SUCCESS; }
 nvmlReturn_t nvmlShutdown() { return NVML_SUCCESS; }
 const char* nvmlErrorString(nvmlReturn_t /*code*/) { return "the stand-in failed"; }
-nvmlReturn_t nvmlDeviceGetPciInfo(nvmlDevice_t /*device*/, nvmlPciInfo_t* /*pci*/) { return NVML_ERROR_NOT_SUPPORTED; }
-nvmlReturn_t nvmlDeviceGetHandleByUUID(const char* /*uuid*/, nvmlDevice_t* /*device*/) { return NVML_ERROR_NOT_FOUND; }
+nvmlReturn_t nvmlDeviceGetPciInfo(nvmlDevice_t /*device*/, nvmlPciInfo_t* /*pci*/) {
+  return NVML_ERROR_NOT_SUPPORTED;
+}
+nvmlReturn_t nvmlDeviceGetHandleByUUID(const char* /*uuid*/, nvmlDevice_t* /*device*/) {
+  return NVML_ERROR_NOT_FOUND;
+}
 
 nvmlReturn_t nvmlDeviceGetCount(unsigned* count) {
   *count = gpus.size();
@@ -63,10 +67,14 @@ int nvrtcCompileProgram(const char* program, int count, const char* const* optio
 
 int nvrtcDestroyProgram(char** program) { return std::free(*program), 0; }
 int nvrtcGetCUBINSize(const char* program, std::size_t* size) { return *size = std::strlen(program) + 1, 0; }
-int nvrtcGetCUBIN(const char* program, char* out) { return std::memcpy(out, program, std::strlen(program) + 1), 0; }
+int nvrtcGetCUBIN(const char* program, char* out) {
+  return std::memcpy(out, program, std::strlen(program) + 1), 0;
+}
 int nvrtcGetPTXSize(const char* program, std::size_t* size) { return nvrtcGetCUBINSize(program, size); }
 int nvrtcGetPTX(const char* program, char* out) { return nvrtcGetCUBIN(program, out); }
-int nvrtcGetProgramLogSize(const char* program, std::size_t* size) { return nvrtcGetCUBINSize(program, size); }
+int nvrtcGetProgramLogSize(const char* program, std::size_t* size) {
+  return nvrtcGetCUBINSize(program, size);
+}
 int nvrtcGetProgramLog(const char* program, char* out) { return nvrtcGetCUBIN(program, out); }
 }
 // NOLINTEND(readability-identifier-naming)

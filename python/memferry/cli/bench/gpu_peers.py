@@ -55,10 +55,10 @@ class Device:
 
 def find_device(kind: str) -> Device | str:
     """Return the first device of `kind`, or why there is none."""
-    models, why_none = _core.device_models(kind)
+    models, why_none = _core.list_devices(kind)
     if not models:
         return why_none
-    place, model, is_cpu = models[0]
+    place, model, _, _, is_cpu = models[0]
     if kind == "gpu":
         kernels = functools.partial(_PyTorch, "cuda:0") if _pytorch_has_cuda() else None
         return Device(place, f"{model}, CUDA", is_cpu, _cuda_links, kernels)
