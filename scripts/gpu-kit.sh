@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 python=${1:-python3}
 tree=build/gpu-$("$python" -c 'import sys; print(sys.implementation.cache_tag)')
 kit=build/gpu-kit
-programs=(test_move test_cache)
+programs=(test_device test_move)
 
 scripts/packages.sh build
 scripts/packages.sh test

@@ -28,16 +28,15 @@ export PYTHONUNBUFFERED=1
 import sys
 import memferry
 try:
-    print("Testing on", memferry.empty(1, place="gpu").place, memferry._core.device_models("gpu")[0])
+    print("Testing on", memferry.empty(1, place="gpu").place, memferry.devices("gpu")[0].model)
 except (OSError, ValueError) as error:
     sys.exit(f"There is no GPU to test on: {error}")
 '
 
 failed=()
 step() { "${@:2}" || failed+=("$1"); }
-for program in "$kit"/bin/*; do
-  step "${program##*/}" "$program" --gtest_brief=1 --gtest_filter='*[Cc]uda*:*[Gg]pu*'
-done
+step test_device env -C "$work" "$kit/bin/test_device" --gtest_brief=1 --gtest_filter='Device*:CudaDevice*'
+step test_move env -C "$work" "$kit/bin/test_move" --gtest_brief=1 --gtest_filter='*/gpu'
 step pytest "$python" -m pytest -q -rfEs -p no:cacheprovider tests/device tests/tensors -k 'not hub'
 read -ra more <<<"${BENCH:-}"
 step bench "$python" -m memferry bench gpu --data "$work/data" "${more[@]}"

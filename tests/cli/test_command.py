@@ -99,6 +99,11 @@ def test_probe_reports_and_stores_a_profile(folder, monkeypatch):
         assert values[f"{link}.bandwidth"] > 1 > values[f"{link}.latency"] > 0
     assert measured["names"]["local"] in [place["name"] for place in measured["places"]]
     assert ["file"] in [route["engines"] for route in measured["routes"]]
+    for device in measured["devices"]:
+        assert device["model"] and device["place"] in [route["to"] for route in measured["routes"]]
+    for engine, kind in (("cuda", "gpu:0"), ("opencl", "cl:0")):
+        state = next(one for one in measured["engines"] if one["name"] == engine)
+        assert bool(state["why_unavailable"]) != (kind in [device["place"] for device in measured["devices"]])
     (folder / "profile.json").write_text('{"version": 1, "values": {"cpu.non_temporal_from": 3145728}}')
     monkeypatch.setenv("MEMFERRY_IO_URING", "0")
     shown = memferry("probe")

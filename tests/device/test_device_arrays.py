@@ -49,6 +49,18 @@ def test_there_and_back(place, shape, dtype):
     assert mf.where(there) == ({place: size} if size else {}) and there.place == place
 
 
+def test_a_device_is_listed_and_gives_back_what_is_idle(place):
+    listed = mf.devices(place.split(":")[0])[0]
+    assert listed.place == place and listed.model and listed.capacity > 0 and listed in mf.devices()
+    sent(np.zeros(1 << 20, "u1"), place).to_numpy()
+    assert mf.device_memory(place).idle >= 1 << 20 and mf.device_memory(place).pinned >= 1 << 20
+    gc.collect()
+    mf.trim_device(place)
+    assert mf.device_memory(place)[1:] == (0, 0)
+    with pytest.raises(ValueError, match="there are gpu and cl"):
+        mf.devices("tpu")
+
+
 def test_rows_are_views_as_in_numpy(place):
     array = np.arange(24).reshape(6, 4)
     there = sent(array, place)

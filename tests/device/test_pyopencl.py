@@ -6,9 +6,10 @@ import threading
 
 import numpy as np
 import pytest
-from support import place_or_skip, save_cold
+from support import evict, place_or_skip, resident_bytes, save_cold
 
 import memferry as mf
+from memferry import _core
 
 cl = pytest.importorskip("pyopencl")
 cl_array = pytest.importorskip("pyopencl.array")
@@ -109,6 +110,18 @@ def test_later_work_on_the_array_waits_for_the_copy_and_other_work_does_not(any_
         assert not held.wait(0.05)
     any_queue.finish()
     assert np.array_equal(read, np.arange(1000))
+
+
+def test_a_cold_file_bypasses_the_page_cache_even_if_the_copy_must_wait(queue, folder):
+    array = np.arange(3 << 20, dtype="i4")
+    array.tofile(path := folder / "x")
+    if not _core.File.open(path).has_direct_io:
+        pytest.skip("needs a file system with direct I/O")
+    evict([path])
+    theirs = cl_array.empty(queue, array.shape, "i4")
+    with gate(queue):
+        mf.copy(theirs, np.memmap(path, "i4", "r"))
+    assert np.array_equal(theirs.get(), array) and resident_bytes(path) == 0
 
 
 def test_between_devices_arrays_and_overlapping_views(any_queue):
