@@ -24,7 +24,14 @@ reports_end = os.environ.pop(REPORTS, None)
 
 def isolating_prefix():
     for flags in ("-n", "-rn"):
-        prefix = ["unshare", flags, "sh", "-c", 'PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$@"', "sh"]
+        prefix = [
+            "unshare",
+            flags,
+            "sh",
+            "-c",
+            'PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$@"',
+            "sh",
+        ]
         if subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode == 0:
             return prefix
     return None
@@ -53,7 +60,9 @@ class Relay:
             if not (line := self.lines.readline()):
                 ended = f"the pytest in the namespace ended early, with status {self.process.wait()}"
                 return [pytest.TestReport(item.nodeid, item.location, {}, "failed", ended, "call")]
-            report = self.config.hook.pytest_report_from_serializable(config=self.config, data=json.loads(line))
+            report = self.config.hook.pytest_report_from_serializable(
+                config=self.config, data=json.loads(line)
+            )
             if isinstance(report.longrepr, list):  # A skip's place and reason.
                 report.longrepr = tuple(report.longrepr)
             self.reports.setdefault(report.nodeid, []).append(report)
@@ -76,7 +85,9 @@ def pytest_runtest_protocol(item, nextitem):
         ours = [one for one in item.session.items if HERE in one.path.parents]
         item.config.stash[RELAY] = prefix and Relay(prefix, ours)
     if item.config.stash[RELAY] is None:
-        item.add_marker(pytest.mark.skip(reason="needs a network namespace: `unshare -rn` and `ip` must work"))
+        item.add_marker(
+            pytest.mark.skip(reason="needs a network namespace: `unshare -rn` and `ip` must work")
+        )
         return None
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     for report in item.config.stash[RELAY].reports_of(item):

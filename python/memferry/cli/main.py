@@ -27,6 +27,12 @@ Source = Annotated[str, typer.Argument(metavar="[IN]", help="A file, or - for st
 Threads = Annotated[int | None, typer.Option(min=1, help="By default, one for each core.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace OUT, and allow a frame on a terminal.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress and no summary.")]
+TlsAuthority = Annotated[
+    str | None, typer.Option(metavar="FILE", help="The cluster's certificate authority.")
+]
+TlsCert = Annotated[str | None, typer.Option(metavar="FILE", help="The certificate of this end.")]
+TlsKey = Annotated[str | None, typer.Option(metavar="FILE", help="Its key, unless that file holds it too.")]
+Timeout = Annotated[float, typer.Option(min=0.1, help="The seconds in which the scheduler must answer.")]
 DATA = Path("memferry-data")
 
 
@@ -67,11 +73,51 @@ def probe(
         bool, typer.Option("--explain", help="Say how each copy would go, whether to prefetch, and why.")
     ] = False,
     as_json: Json = False,
+    cluster: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="List the devices of this scheduler's workers instead."),
+    ] = None,
+    tls_ca_file: TlsAuthority = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    timeout: Timeout = 10,
 ) -> None:
     """Show this machine's places, engines and routes."""
+    if cluster is not None:
+        if measure or explain:
+            raise typer.BadParameter("it takes no --measure or --explain", param_hint="--cluster")
+        from memferry.cli.cluster import list_devices
+
+        list_devices(cluster, (tls_ca_file, tls_cert, tls_key), timeout, as_json=as_json)
+        return
     from memferry.cli import probe
 
     probe.run(measure=measure, explain=explain, as_json=as_json)
+
+
+@app.command()
+def worker(
+    address: Annotated[
+        str, typer.Argument(metavar="ADDRESS", help="The scheduler's, as in tcp://head:8786.")
+    ],
+    host: Annotated[
+        str | None,
+        typer.Option(help="The address to listen on, by default loopback. Whoever reaches it can run code."),
+    ] = None,
+    threads: Threads = None,
+    memory_limit: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", callback=_checked_size, help="By default, its threads' share."),
+    ] = None,
+    tls_ca_file: TlsAuthority = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    timeout: Timeout = 10,
+) -> None:
+    """Offer this machine's devices to a Dask scheduler."""
+    from memferry.cli.cluster import work
+
+    work(address, host, threads, memory_limit, (tls_ca_file, tls_cert, tls_key), timeout)
 
 
 @app.command()
@@ -235,7 +281,8 @@ def main() -> None:
     except typer.TyperException as error:
         status = _complain(error.format_message(), 2) if sys.argv[1:] else _show_help(error)
     except ModuleNotFoundError as error:
-        status = _complain(f"{error}; install memferry[bench]", 1)
+        extra = "cluster" if error.name in ("dask", "distributed") else "bench"
+        status = _complain(f"{error}; install memferry[{extra}]", 1)
     except (OSError, ValueError, MemoryError) as error:
         status = _complain(re.sub(r"^\[Errno \d+\] ", "", str(error)) or "out of memory", 1)
     sys.exit(status)

@@ -100,7 +100,11 @@ def tls(ca_file: str | None, cert: str | None, key: str | None) -> Security:
         raise ValueError("TLS needs both the authority's file and a certificate")
     for path in filter(None, (ca_file, cert, key)):
         open(path, "rb").close()
-    files = {f"tls_{role}_{name}": path for role in ("client", "worker") for name, path in (("cert", cert), ("key", key))}
+    files = {
+        f"tls_{role}_{name}": path
+        for role in ("client", "worker")
+        for name, path in (("cert", cert), ("key", key))
+    }
     return Security(tls_ca_file=ca_file, require_encryption=True, **files)
 
 

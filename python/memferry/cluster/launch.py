@@ -1,0 +1,148 @@
+"""The worker's side: one part's arguments are made ready, and the kernel runs on them."""
+
+import dataclasses
+import os
+import pickle
+from typing import Any
+
+import numpy as np
+from distributed import get_worker
+
+import memferry
+from memferry.base import StrPath
+from memferry.cluster.devices import HOST
+from memferry.cluster.job import Key, Part
+from memferry.cluster.kernels import Kernel
+from memferry.cluster.transfer import on_device, on_host
+from memferry.codec.frames import Frame, is_frame_file
+from memferry.memory import Array, map_npy
+
+Layout = tuple[tuple[int, ...], np.dtype[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sent:
+    """One of the task's dependencies, or an item of it."""
+
+    position: int
+    item: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Mapped:
+    """Rows of a file that the worker can see."""
+
+    path: str
+    rows: slice | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Blank:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fill: Any
+
+
+Slot = Sent | Mapped | Blank | list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """One part's task. It travels as bytes, so that the scheduler need not import the user's code."""
+
+    recipe: bytes
+    """The pickled Kernel and constants."""
+    part: Part
+    size: tuple[int, ...]
+    place: str
+    slots: dict[Key, Slot]
+    results: dict[Key, slice | None]
+    """The arguments that are results, and which of their rows."""
+    keep: bool
+    topic: str
+    key: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What the client learns of a part before it fetches anything. It goes as one of Dask's events."""
+
+    worker: str
+    seconds: float
+    layouts: list[Layout] | None
+    """Those of the task's tuple of arrays; or None, if its value is another object."""
+    is_tuple: bool
+
+
+def run_part(pickled: bytes, *sent: object) -> object:
+    order: Order = pickle.loads(pickled)
+    kernel: Kernel
+    kernel, arguments = pickle.loads(order.recipe)
+    for name, slot in order.slots.items():
+        arguments[name] = _ready(slot, sent, order.place, written=name in order.results)
+    value, seconds = kernel.run(arguments, order.part, order.place, order.size)
+
+    if order.results:
+        value = tuple(
+            arguments[name] if rows is None else arguments[name][rows] for name, rows in order.results.items()
+        )
+    is_tuple = len(order.results) > 1 if order.results else type(value) is tuple
+    arrays = value if type(value) is tuple else (value,)
+    layouts = None
+    if order.results or (arrays and all(map(_has_plain_rows, arrays))):
+        # Dask can spill host memory when it runs short, but knows nothing of a device's.
+        value = tuple(map(on_host, arrays)) if order.keep or True else arrays
+        layouts = [(array.shape, array.dtype) for array in arrays]
+    worker = get_worker()
+    worker.log_event(
+        order.topic, (order.key, pickle.dumps(Report(worker.address, seconds, layouts, is_tuple)))
+    )
+    return value
+
+
+def open_array(path: StrPath) -> Array | Frame:
+    return Frame(path) if is_frame_file(path) else map_npy(path, write=False)
+
+
+def layout_of(path: str) -> Layout:
+    array = open_array(path)
+    return array.shape, array.dtype
+
+
+def sizes_of(sources: tuple[str, ...]) -> list[tuple[str, int]]:
+    from memferry.query.sources import find_files
+
+    return [(path, os.path.getsize(path)) for path in find_files(sources)]
+
+
+def _has_plain_rows(value: object) -> bool:
+    return type(value) in (np.ndarray, np.memmap) and value.ndim > 0 and not value.dtype.hasobject  # type: ignore[attr-defined]
+
+
+def _ready(slot: Slot, sent: tuple[Any, ...], place: str, *, written: bool) -> object:
+    if isinstance(slot, list):
+        return slot
+    if isinstance(slot, Blank):
+        return _blank(slot, place)
+    if isinstance(slot, Mapped):
+        value = open_array(slot.path)[... if slot.rows is None else slot.rows]
+    else:
+        value = sent[slot.position] if slot.item is None else sent[slot.position][slot.item]
+    if place != HOST:
+        return on_device(value, place)
+    if written:
+        return np.array(on_host(value), order="C")
+    # Other parts, and later stages, see the same bytes.
+    view = on_host(value).view()
+    view.setflags(write=False)
+    return view
+
+
+def _blank(blank: Blank, place: str) -> object:
+    zeroed = not any(np.full((), blank.fill, blank.dtype).tobytes())
+    if zeroed and place != HOST:
+        array = memferry.empty(blank.shape, blank.dtype, place=place)
+        memferry.fill(array, 0).wait()
+        return array
+    array = np.zeros(blank.shape, blank.dtype) if zeroed else np.full(blank.shape, blank.fill, blank.dtype)
+    return array if place == HOST else on_device(array, place)

@@ -1,0 +1,96 @@
+"""The workers that are there now, and their devices."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from distributed import Client
+
+from memferry.cluster import devices
+from memferry.cluster.devices import Device
+
+_Result = TypeVar("_Result")
+
+
+def on_dask(client: Client, start: Callable[[], Awaitable[_Result]]) -> "asyncio.Future[_Result]":
+    """Await a call on the client's own loop, where its methods do not block."""
+
+    async def call() -> _Result:
+        return await start()
+
+    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call(), client.loop.asyncio_loop))
+
+
+class Members:
+    """Follows the scheduler's list. `changed` is called when a new worker has described itself."""
+
+    def __init__(self, client: Client, changed: Callable[[], None]) -> None:
+        self._client, self._changed = client, changed
+        self._asking: dict[str, asyncio.Task[None]] = {}
+        self.devices: dict[str, list[Device]] = {}
+        self.present: set[str] = set()
+        self.running: set[str] = set()
+        """Those that take work: not paused for lack of memory, and not leaving."""
+        self.unfit: dict[str, str] = {}
+        """Why a worker can run no job at all."""
+
+    def all_devices(self) -> list[Device]:
+        return [device for found in self.devices.values() for device in found]
+
+    @property
+    def settled(self) -> bool:
+        return not self._asking
+
+    async def refresh(self) -> None:
+        """Raises ConnectionError if the scheduler is gone."""
+        present, running = await self._listed()
+        self.present, self.running = set(present), set(running)
+        for worker in (self.devices.keys() | self._asking.keys()) - self.present:
+            self.devices.pop(worker, None)
+            self.unfit.pop(worker, None)
+            if task := self._asking.pop(worker, None):
+                task.cancel()
+        for worker in self.present - self.devices.keys() - self._asking.keys():
+            self._asking[worker] = asyncio.create_task(self._ask(worker))
+
+    async def settle(self, timeout: float) -> None:
+        """Refresh, and give new workers that long to describe themselves."""
+        await self.refresh()
+        if self._asking:
+            await asyncio.wait(self._asking.values(), timeout=timeout)
+
+    async def _listed(self) -> tuple[dict[str, int], dict[str, int]]:
+        client = self._client
+        scheduler, asking = client.scheduler, None
+        try:
+            # A busy scheduler may take long. The client notices one that is gone.
+            while client.status == "running" and not (asking and asking.done()):
+                asking = asking or on_dask(
+                    client, lambda: asyncio.gather(scheduler.ncores(), scheduler.ncores_running())
+                )
+                await asyncio.wait([asking], timeout=0.5)
+            if asking and asking.done() and not asking.exception():
+                return asking.result()
+        finally:
+            if asking:
+                asking.cancel()
+        raise ConnectionError("the connection to the scheduler is lost")
+
+    async def _ask(self, worker: str) -> None:
+        try:
+            answers: Any = await on_dask(
+                self._client, lambda: self._client.run(devices.describe, workers=[worker])
+            )
+            problem = devices.mismatch(answers[worker]["versions"])
+        except OSError:  # It has just left, or the next refresh asks again.
+            return
+        except Exception as error:
+            problem = f"it cannot run memferry ({error!r}); install memferry[cluster] there"
+        finally:
+            self._asking.pop(worker, None)
+        if problem:
+            self.unfit[worker] = problem
+            self.devices[worker] = [Device(worker, devices.HOST, "cpu", "Python", 0, 0, problem=problem)]
+        else:
+            self.devices[worker] = [Device(**fields) for fields in answers[worker]["devices"]]
+        self._changed()

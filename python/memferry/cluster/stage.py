@@ -1,0 +1,266 @@
+"""Some parts of one plan, on their way through the workers."""
+
+import asyncio
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import pickle
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from distributed import Client, Future
+
+from memferry.cluster import launch
+from memferry.cluster.devices import HOST, Device
+from memferry.cluster.job import Key, Part
+from memferry.cluster.launch import Blank, Mapped, Order, Report, Sent, Slot
+from memferry.cluster.members import on_dask
+from memferry.cluster.plan import Piece, Pieces, Plan, Shared, Stored
+from memferry.cluster.results import Results
+from memferry.cluster.run import Run
+from memferry.cluster.transfer import Rows, Transfers, WorkerLost
+from memferry.memory import Array
+
+_MOST_SENDS = 16  # From the client at once, whose memory would otherwise grow with the workers.
+
+
+class Link:
+    """The client's ways to the workers: transfers, tasks, and the reports that tasks publish."""
+
+    def __init__(self, client: Client, transfers: Transfers, loop: asyncio.AbstractEventLoop) -> None:
+        self.client, self.transfers = client, transfers
+        self.sends = asyncio.Semaphore(_MOST_SENDS)
+        self.topic = f"memferry-{secrets.token_hex(8)}"
+        self.reports: dict[str, asyncio.Future[Report]] = {}
+        client.subscribe_topic(
+            self.topic, lambda event: loop.is_closed() or loop.call_soon_threadsafe(self._hear, *event[1])
+        )
+
+    def close(self) -> None:
+        if self.client.status == "running":
+            self.client.unsubscribe_topic(self.topic)
+
+    def _hear(self, key: str, pickled: bytes) -> None:
+        if (report := self.reports.get(key)) and not report.done():
+            report.set_result(pickle.loads(pickled))
+
+
+@dataclasses.dataclass(eq=False)
+class Attempt:
+    """One try at a part, on one device."""
+
+    stage: "Stage"
+    part: Part
+    device: Device
+    due: float
+    """When its kernel should have ended."""
+    computed: bool = False
+    watched: list[Future] = dataclasses.field(default_factory=list)
+    """What it waits for in vain if one of them is lost."""
+    task: "asyncio.Task[None]" = dataclasses.field(init=False)
+
+
+class Stage:
+    """Lives on the dispatcher's loop. Without `results`, it only computes lost pieces again."""
+
+    def __init__(
+        self,
+        link: Link,
+        run: Run,
+        plan: Plan,
+        parts: Iterable[int],
+        results: Results | None,
+        pieces: Pieces | None,
+    ) -> None:
+        self.run, self.plan = run, plan
+        self.left = set(parts)
+        self.waiting: collections.deque[Part] = collections.deque()
+        self.attempts: set[Attempt] = set()
+        self.losses: collections.Counter[int] = collections.Counter()
+        self.advanced: Callable[[int], None] = lambda left: None
+        self.last_served: float | None = None
+        """When a device that suits it was last there."""
+        self.round: asyncio.Future[None]
+        self.sources = {
+            one.source.plan: one.source.plan.pieces()
+            for one in plan.inputs.values()
+            if isinstance(one.source, Stored)
+        }
+        self._link, self._results, self._pieces = link, results, pieces
+        self._wholes: dict[tuple[Key, str], dict[str, asyncio.Task[Future]]] = collections.defaultdict(dict)
+
+    def missing(self, part: Part) -> set[tuple[Plan, int]]:
+        """Return the pieces of earlier stages that `part` needs and no worker holds."""
+        return {
+            (source.plan, index)
+            for key, source in self._stored_inputs()
+            for index, _, _ in self._spans(key, source, part)
+            if not self.sources[source.plan].has(index)
+        }
+
+    def bytes_at(self, part: Part) -> collections.Counter[str]:
+        """Return how many bytes of the part's split inputs each worker holds."""
+        held: collections.Counter[str] = collections.Counter()
+        for key, source in self._stored_inputs():
+            for index, start, stop in self._spans(key, source, part) if self.plan.inputs[key].split else ():
+                if piece := self.sources[source.plan].get(index):
+                    held[piece.worker] += (stop - start) * source.row_bytes
+        return held
+
+    def bytes_to_move(self, part: Part, workers: Iterable[str]) -> Iterator[int]:
+        """Give, for each worker, the bytes that would have to go there if it took `part`."""
+        held, split, wholes = self.bytes_at(part), 0, {}
+        for key, one in self.plan.inputs.items():
+            if one.split and not one.shared:
+                split += self.plan.input_bytes(key, part)
+            elif not one.shared:
+                wholes[key] = self.plan.input_bytes(key, part)
+        for worker in workers:
+            yield (
+                split
+                - held[worker]
+                + sum(size for key, size in wholes.items() if (key, worker) not in self._wholes)
+            )
+
+    def forget_wholes(self, worker: str | None = None) -> None:
+        for found in [found for found in self._wholes if worker in (None, found[1])]:
+            for task in self._wholes.pop(found).values():
+                task.cancel()
+
+    async def carry_out(
+        self, attempt: Attempt, in_turn: asyncio.Lock, computed: Callable[[Report], None], **options: Any
+    ) -> None:
+        """Send the part's inputs while holding `in_turn`, run it with Dask's `options`, and take its results."""
+        part, link = attempt.part, self._link
+        async with in_turn:
+            slots, sent = await self._send_inputs(attempt)
+        attempt.watched += sent
+        key = f"memferry_{self.plan.digest.hex()[:8]}-{secrets.token_hex(16)}"
+        link.reports[key] = asyncio.get_running_loop().create_future()
+        future = link.client.submit(
+            launch.run_part, self._order(attempt, slots, key), *sent, key=key, **options
+        )
+        try:
+            await on_dask(link.client, future._state.wait)
+            if future.status == "error":
+                raise future._state.exception.with_traceback(future._state.traceback)
+            if future.status != "finished":
+                raise WorkerLost(f"the worker {attempt.device.worker} is gone")
+            attempt.watched = [future]
+            del sent
+            report = await link.reports[key]
+        finally:
+            del link.reports[key]
+        computed(report)
+        if self._results:
+            await self._results.take(part, report, lambda item, into: self._fetch(future, item, into))
+        elif [shape for shape, _ in report.layouts or ()] != self.plan.kept_shapes[part.index]:
+            raise ValueError(
+                "a lost part gave other shapes when it ran again; its function must be deterministic"
+            )
+        if self._pieces is not None:
+            self._pieces[part.index] = Piece(future, report.worker)
+            self.plan.kept_shapes[part.index] = [shape for shape, _ in report.layouts or ()]
+
+    def _stored_inputs(self) -> Iterator[tuple[Key, Stored]]:
+        return ((key, one.source) for key, one in self.plan.inputs.items() if isinstance(one.source, Stored))
+
+    def _spans(self, key: Key, source: Stored, part: Part) -> Iterator[tuple[int, int, int]]:
+        rows = self.plan.input_rows(key, part) or slice(0, source.shape[0])
+        return source.spans(rows.start, rows.stop)
+
+    async def _send_inputs(self, attempt: Attempt) -> tuple[dict[Key, Slot], list[Future]]:
+        part, device, plan = attempt.part, attempt.device, self.plan
+        if self.missing(part):
+            raise WorkerLost("an earlier stage's rows are gone")
+        slots: dict[Key, Slot] = {
+            key: [path for path, _ in listed[part.start : part.stop]] for key, listed in plan.files.items()
+        }
+        sends: list[asyncio.Future[Future]] = []
+        for key, one in plan.inputs.items():
+            source, rows = one.source, plan.input_rows(key, part)
+            if isinstance(source, Shared):
+                slots[key] = Mapped(source.path, rows)
+                continue
+            slots[key] = Sent(len(sends))
+            if isinstance(source, Stored):
+                spans, pieces = list(self._spans(key, source, part)), self.sources[source.plan]
+                attempt.watched += [pieces[index].future for index, _, _ in spans]
+                index, start, stop = spans[0]
+                is_piece = len(spans) == 1 and stop - start == source.bounds[index + 1] - source.bounds[index]
+                if is_piece and one.split and pieces[index].worker == device.worker:
+                    slots[key] = Sent(len(sends), source.item)
+                    sends.append(asyncio.get_running_loop().create_future())
+                    sends[-1].set_result(pieces[index].future)
+                    continue
+                source = [
+                    Rows(pieces[index].future, start, stop, item=source.item) for index, start, stop in spans
+                ]
+            elif rows is not None:
+                source = Rows(source, rows.start, rows.stop)
+            sends.append(
+                asyncio.ensure_future(
+                    self._put(source, device) if one.split else self._whole(key, source, device)
+                )
+            )
+        for key, result in plan.results.items():
+            if key not in slots:
+                assert result.dtype is not None
+                slots[key] = Blank(plan.result_shape(result, part), result.dtype, result.fill)
+        try:
+            return slots, await asyncio.gather(*sends)
+        finally:
+            for send in sends:
+                send.cancel()
+
+    async def _whole(self, key: Key, source: object, device: Device) -> Future:
+        """It crosses the network once for each worker, whose other devices copy it from the first."""
+        copies = self._wholes[key, device.worker]
+
+        async def copy(first: asyncio.Task[Future] | None) -> Future:
+            return await self._put(source if first is None else await first, device)
+
+        if device.place not in copies:
+            copies[device.place] = asyncio.create_task(copy(next(iter(copies.values()), None)))
+        return await asyncio.shield(copies[device.place])
+
+    async def _put(self, source: object, device: Device) -> Future:
+        place = None if device.place == HOST else device.place
+        async with contextlib.nullcontext() if isinstance(source, list | Future) else self._link.sends:
+            return await asyncio.wrap_future(
+                self._link.transfers.start_put(source, device.worker, place, self.plan.codec)
+            )
+
+    async def _fetch(self, future: Future, item: int | None, into: Array | None) -> Any:
+        link = self._link
+        if item is not None:
+            return await asyncio.wrap_future(
+                link.transfers.start_get(Rows(future, item=item), into, self.plan.codec)
+            )
+        try:
+            return await on_dask(link.client, lambda: link.client.gather(future, direct=True))
+        except concurrent.futures.CancelledError as error:
+            raise WorkerLost(str(error)) from None
+
+    def _order(self, attempt: Attempt, slots: dict[Key, Slot], key: str) -> bytes:
+        plan, part = self.plan, attempt.part
+        results = {
+            name: part.interior if name in plan.inputs and plan.inputs[name].halo else None
+            for name in plan.results
+        }
+        keep = self._pieces is not None
+        return pickle.dumps(
+            Order(
+                plan.recipe,
+                part,
+                plan.sizes[part.index],
+                attempt.device.place,
+                slots,
+                results,
+                keep,
+                self._link.topic,
+                key,
+            )
+        )
