@@ -57,7 +57,9 @@ TileSource::Loaded TileSource::room_on_device(const ArrayView& part) const {
   Loaded loaded{
       .part = part, .tile = in_c_order(part), .on_device = Buffer(*device_, part.size_bytes()).region()};
   loaded.tile.writable = part.writable;
-  if (loaded.on_device.size != 0) loaded.tile.owner = device::lease(loaded.on_device);
+  if (loaded.on_device.size == 0) return loaded;
+  device::Allocation::of(loaded.on_device).staging_budget = staging_budget_;
+  loaded.tile.owner = device::lease(loaded.on_device);
   return loaded;
 }
 

@@ -70,6 +70,7 @@ TileSource::TileSource(ArrayView array, const StreamOptions& options, std::optio
       device_(device_named(options.to)),
       place_(place_of_tiles(options.to)),
       mover_(options.mover != nullptr ? *options.mover : Mover::shared()),
+      staging_budget_(options.budget == 0 ? UINT64_MAX : options.budget / (options.write_back ? 2 : 1)),
       place_is_binding_(!options.to.empty() && options.to != "fast" && device_ == nullptr),
       gathers_(std::holds_alternative<std::vector<std::uint64_t>>(options.order)),
       reorders_(!std::holds_alternative<std::monostate>(options.order)),

@@ -100,6 +100,7 @@ class TileSource {
   const Place* device_;
   const Place& place_;  // Of tiles in host memory, which for a device are on their way there.
   Mover& mover_;
+  std::uint64_t staging_budget_;  // For each direction of a device's link.
   bool place_is_binding_;
   std::optional<Advice> advice_;
   bool gathers_;

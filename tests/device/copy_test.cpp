@@ -63,15 +63,6 @@ TEST_F(Device, CopiesBothWaysAndWithinItselfAtOnce) {
   EXPECT_TRUE(same_bytes(fetch(twin.region()), down));
 }
 
-TEST_F(Device, OneDirectionTakesTheOthersIdleStages) {
-  trim_device(the_device());
-  const Buffer host("local", MiB), buffer(the_device(), MiB);
-  copy(buffer, host).wait();
-  const std::uint64_t pinned = device_memory_use(the_device()).pinned;
-  copy(host, buffer).wait();
-  EXPECT_EQ(device_memory_use(the_device()).pinned, pinned);
-}
-
 TEST_F(Device, ACopyWaitsForItsProducer) {
   const Region region = put_on(the_device(), Bytes(MiB));
   const auto queue = ProgramQueue::beside(region);

@@ -180,7 +180,7 @@ TEST_F(CudaStandIn, SaysWhyTheDriverOrItsSettingFails) {
     EXPECT_TRUE(fails(ErrorKind::invalid_argument, "MEMFERRY_STAGING", [] { Buffer("gpu", 1); }));
     setenv("MEMFERRY_STAGING", "4MiB", 1);
     EXPECT_TRUE(round_trip(7 * MiB));
-    EXPECT_EQ(count("pinned bytes"), 2 * MiB);
+    EXPECT_EQ(count("pinned bytes"), 4 * MiB);
   });
 }
 

@@ -102,7 +102,8 @@ TEST_F(Device, AStreamKeepsToItsBudgetBehindSlowKernelsAndWritesWhatTheyMade) {
     const auto compute = [&](const Step& step) {
       used_on(step.on_device[0], queue->handle());
       if (write_back) queue->fill(step.on_device[0], std::byte{9});
-      EXPECT_LE(device_memory_use(the_device()).used, kBudget);
+      // Another thread takes a tile back, a moment after its kernels have ended.
+      EXPECT_TRUE(eventually([] { return device_memory_use(the_device()).used <= kBudget; }));
     };
     queue->close();
     std::uint64_t ahead = 0;
@@ -120,12 +121,12 @@ TEST_F(Device, AStreamKeepsToItsBudgetBehindSlowKernelsAndWritesWhatTheyMade) {
 TEST_F(Device, AStreamPinsNoMoreThanItsBudget) {
   for (const bool write_back : {false, true}) {
     trim_device(the_device());
-    const Table table(32, MiB, 0, false, true);
-    ArrayStream stream({table.view}, {.budget = 8 * MiB, .write_back = write_back, .to = device_name()});
+    const Table table(16, MiB, 0, false, true);
+    ArrayStream stream({table.view}, {.budget = 5 * MiB, .write_back = write_back, .to = device_name()});
     while (stream.next()) {
     }
-    EXPECT_LE(device_memory_use(the_device()).pinned, 8 * MiB);
-    EXPECT_EQ(stream.stats().bytes_read + stream.stats().bytes_copied, 32 * MiB);
+    EXPECT_LE(device_memory_use(the_device()).pinned, 5 * MiB);
+    EXPECT_EQ(stream.stats().bytes_read + stream.stats().bytes_copied, 16 * MiB);
   }
 }
 

@@ -32,6 +32,9 @@ class Allocation {
   [[nodiscard]] const std::shared_ptr<Device>& device() const noexcept { return device_; }
   [[nodiscard]] void* memory() const noexcept { return memory_; }
 
+  /// A copy to or from it makes its direction's ring pin no more than this, or than one chunk.
+  std::atomic<std::uint64_t> staging_budget{UINT64_MAX};
+
   void note_user(DeviceQueue queue);
   [[nodiscard]] bool has_users() const;
 

@@ -35,12 +35,8 @@ class PinnedMemory {
   Region bytes_;
 };
 
-StageRing ring_of(Device& device, StageRing Device::Parts::*other) {
-  const auto pin = [&device, other](std::uint64_t size) {
-    const std::optional<Region> spare = (device.parts().*other).spare_chunk();
-    return spare ? *spare : device.pinned(size).region();
-  };
-  return {pin, staging_limit() / 2};
+StageRing ring_of(Device& device) {
+  return {[&device](std::uint64_t size) { return device.pinned(size).region(); }, staging_limit() / 2};
 }
 
 }  // namespace
@@ -75,8 +71,8 @@ Device::Parts::Parts(Device& device, std::unique_ptr<Context> opened)
     : context(std::move(opened)),
       queues{context->make_queue(), context->make_queue(), context->make_queue()},
       pool(*context, device.place()),
-      uploads(ring_of(device, &Parts::downloads)),
-      downloads(ring_of(device, &Parts::uploads)) {}
+      uploads(ring_of(device)),
+      downloads(ring_of(device)) {}
 
 Device::Device(const Place& place, DeviceInfo info, std::unique_ptr<Context> context)
     : place_(place), info_(std::move(info)), parts_(std::make_unique<Parts>(*this, std::move(context))) {}

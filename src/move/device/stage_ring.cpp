@@ -27,7 +27,7 @@ Extent free_run(std::uint64_t taken, std::uint64_t most) {
 }  // namespace
 
 StageRing::StageRing(std::function<Region(std::uint64_t)> pin, std::uint64_t limit)
-    : pin_(std::move(pin)), most_chunks_(std::max<std::uint64_t>(1, limit / kChunk)) {}
+    : pin_(std::move(pin)), limit_(limit) {}
 
 void StageRing::enrol(std::shared_ptr<Client> client, bool urgent) {
   std::unique_lock lock(mutex_);
@@ -57,6 +57,11 @@ std::optional<StageRing::Stage> StageRing::cut(std::uint64_t wish) {
   return Stage{chunks_[chunk].bytes.borrow(best.offset * kUnit, best.size * kUnit), chunk, units};
 }
 
+bool StageRing::may_grow_for(const Client& client) const noexcept {
+  const std::uint64_t most_chunks = std::max<std::uint64_t>(1, std::min(limit_, client.budget()) / kChunk);
+  return !growing_ && !refused_ && chunks_.size() < most_chunks;
+}
+
 Result StageRing::grow(std::unique_lock<std::mutex>& lock) {
   growing_ = true;
   lock.unlock();
@@ -84,7 +89,7 @@ void StageRing::serve() noexcept {
       // It was stopped while it waited.
     } else if (const std::optional<Stage> stage = cut(wish)) {
       start = client->claim(*stage);
-    } else if (growing_ || refused_ || chunks_.size() == most_chunks_) {
+    } else if (!may_grow_for(*client)) {
       return;
     } else {
       client.reset();
@@ -106,15 +111,6 @@ void StageRing::serve() noexcept {
 bool StageRing::idle() const {
   const std::lock_guard lock(mutex_);
   return lent_ == 0;
-}
-
-std::optional<Region> StageRing::spare_chunk() {
-  const std::lock_guard lock(mutex_);
-  // Stages know their chunks by number, so only the last can go.
-  if (chunks_.empty() || chunks_.back().taken != 0 || !clients_.empty()) return std::nullopt;
-  Region bytes = std::move(chunks_.back().bytes);
-  chunks_.pop_back();
-  return bytes;
 }
 
 void StageRing::trim() {

@@ -22,13 +22,16 @@ class StageRing {
     std::uint64_t units = 0;  ///< A bit for each part of the chunk that it takes.
   };
 
-  /// Work that goes through stages. The ring calls wish() and claim() under its lock.
+  /// Work that goes through stages. The ring calls all but dismiss() under its lock.
   class Client {
    public:
     virtual ~Client() = default;
 
     /// The size of its next stage, or 0 if it wants no more.
     [[nodiscard]] virtual std::uint64_t wish() = 0;
+
+    /// It waits for a stage rather than make the ring larger than this.
+    [[nodiscard]] virtual std::uint64_t budget() const noexcept = 0;
 
     /// Assigns its next bytes to `stage`, and returns what starts them on their way. That must lead to
     /// give_back().
@@ -51,9 +54,6 @@ class StageRing {
 
   [[nodiscard]] bool idle() const;
 
-  /// Parts with a chunk that holds no stage, so that the other direction need not pin one more.
-  [[nodiscard]] std::optional<Region> spare_chunk();
-
   /// Unpins the chunks, unless one is in use.
   void trim();
 
@@ -65,10 +65,11 @@ class StageRing {
 
   // These require mutex_.
   [[nodiscard]] std::optional<Stage> cut(std::uint64_t wish);
+  [[nodiscard]] bool may_grow_for(const Client& client) const noexcept;
   [[nodiscard]] Result grow(std::unique_lock<std::mutex>& lock);
 
   const std::function<Region(std::uint64_t)> pin_;
-  const std::size_t most_chunks_;
+  const std::uint64_t limit_;
   mutable std::mutex mutex_;  // Guards the rest.
   std::vector<Chunk> chunks_;
   std::deque<std::shared_ptr<Client>> clients_;

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <thread>
 
-#include "move/device/driver.hpp"
+#include "move/device/allocation.hpp"
 #include "move/device/parts.hpp"
 #include "move/device/watcher.hpp"
 
@@ -73,6 +73,11 @@ class StagedCopy final : public StageRing::Client, public std::enable_shared_fro
     if (file_end_ != nullptr) return left + kFileAlignment * (work_.transfers.size() - next_);
     if (!ramps_) return left;
     return std::min(left, kFirstStage + (to_ != nullptr ? claimed_ : left) / kGrowthShare);
+  }
+
+  [[nodiscard]] std::uint64_t budget() const noexcept override {
+    const Transfer& first = work_.transfers.front();
+    return Allocation::of(to_ != nullptr ? first.dst : first.src).staging_budget;
   }
 
   std::function<void()> claim(const StageRing::Stage& stage) override {
