@@ -56,9 +56,11 @@ std::unique_ptr<ProgramQueue> ProgramQueue::beside(const Region& region) {
 }
 
 bool eventually(const std::function<bool()>& holds) {
-  for (int tries = 0; tries < 20'000 && !holds(); ++tries)
+  for (int tries = 0; tries < 20'000; ++tries) {
+    if (holds()) return true;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  return holds();
+  }
+  return false;
 }
 
 }  // namespace memferry::testing
