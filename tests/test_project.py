@@ -55,6 +55,7 @@ def test_docstring_examples(name):
         "docs/gpu-python.md",
         "docs/842.md",
         "docs/packed.md",
+        "docs/codec.md",
     ],
 )
 def test_a_pages_python_runs_from_top_to_bottom(page, folder):

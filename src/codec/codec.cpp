@@ -8,6 +8,7 @@
 #include <array>
 #include <charconv>
 
+#include "codec/842/nx_header.hpp"
 #include "codec/chunks.hpp"
 #include "codec/shuffle.hpp"
 
@@ -249,6 +250,8 @@ void decode(std::span<const Decoding> chunks, std::string_view source) {
       throw damaged_chunk(source, chunk, "has an impossible size or method");
     if (!packing.matches(chunk.stored)) throw damaged_chunk(source, chunk, "fails its checksum");
     if (packing.method == Method::ibm842) {
+      // decode842 would take it, but a device would not.
+      if (x842::has_nx_header(chunk.stored)) throw damaged_chunk(source, chunk, "is not a bare 842 stream");
       waiting.add(chunk);
     } else if (packing.method == Method::raw) {
       std::memcpy(chunk.plain.data(), chunk.stored.data(), chunk.stored.size());

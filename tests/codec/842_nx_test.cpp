@@ -2,6 +2,7 @@
 
 #include "codec/842/nx.hpp"
 #include "codec/842_nx_device.hpp"
+#include "codec/chunks.hpp"
 
 namespace memferry::testing {
 namespace {
@@ -113,6 +114,15 @@ TEST(NxHeader, IsReadOnAnyMachine) {
     EXPECT_TRUE(same_bytes(got, plain));
     EXPECT_TRUE(fails(ErrorKind::invalid_argument, "more than", [&] { decode842(small, input); }));
   }
+}
+
+TEST(NxHeader, IsNoChunkOfAFrame) {
+  Bytes plain(1024);
+  const Bytes stored = with_nx_header(plain, 1024);
+  const Packing packing{Method::ibm842, 0, 1024, static_cast<std::uint32_t>(stored.size()),
+                        framing::checksum_of(Method::ibm842, stored)};
+  const Decoding chunk{packing, stored, plain};
+  EXPECT_TRUE(fails(ErrorKind::io, "not a bare 842 stream", [&] { decode({&chunk, 1}); }));
 }
 
 TEST(NxHeader, IsNotBelieved) {
