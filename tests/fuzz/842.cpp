@@ -1,6 +1,7 @@
-// sources: src/codec/842/*.cpp src/base/error.cpp src/base/process.cpp
+// sources: src/codec/842/[!r]*.cpp
 // libraries: libhwy
 // seeds: tests/codec/842/[!c]*.842
+// The reference is left out: it only judges, and instrumented it would take most of the time.
 #include <hwy/targets.h>
 
 #include <cstdio>

@@ -1,5 +1,4 @@
-// sources: src/codec/*.cpp src/codec/842/*.cpp src/base/error.cpp src/base/process.cpp src/base/size.cpp
-// sources: src/memory/file.cpp src/memory/region.cpp
+// sources: src/codec/*.cpp src/codec/842/[!r]*.cpp
 // libraries: libhwy liblz4 libxxhash libzstd
 // seeds: tests/codec/frames/*.mfz
 #include <cstdio>

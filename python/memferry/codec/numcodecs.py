@@ -3,6 +3,7 @@
 from typing import Any
 
 from numcodecs.abc import Codec
+from numcodecs.registry import register_codec
 
 from memferry.codec import arrays
 from memferry.codec.frames import Frame, compress
@@ -31,3 +32,7 @@ class Codec842(Codec):  # type: ignore[misc]
             raise ValueError(f"out has {room} bytes, but the frame holds {frame.plain_size}")
         frame.readinto(out)
         return out
+
+
+# For where entry points are not seen, as in a build tree or a frozen program.
+register_codec(Codec842)

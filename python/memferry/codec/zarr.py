@@ -7,6 +7,7 @@ from typing import Any, Self
 from zarr.abc.codec import BytesBytesCodec
 from zarr.core.array_spec import ArraySpec
 from zarr.core.buffer import Buffer
+from zarr.registry import register_codec
 
 from memferry.codec import numcodecs
 
@@ -38,3 +39,6 @@ class Codec842(BytesBytesCodec):
     async def _decode_single(self, chunk: Buffer, spec: ArraySpec) -> Buffer:
         plain = await asyncio.to_thread(numcodecs.Codec842().decode, chunk.as_numpy_array())
         return spec.prototype.buffer.from_bytes(plain)
+
+
+register_codec("memferry.842", Codec842)
