@@ -114,10 +114,11 @@ def test_probe_reports_and_stores_a_profile(folder, monkeypatch):
 
 def test_bench_and_demo_run_on_small_data(folder):
     small = ["--data", folder, "--scale", "0.01", "--rounds", "1"]
-    rows = json.loads(memferry("bench", "--json", "--plot", folder / "all.svg", *small))
+    names = [name for name in NAMES if name != "cluster"]  # Dask runs only in tests/cluster.
+    rows = json.loads(memferry("bench", *names, "--json", "--plot", folder / "all.svg", *small))
     assert {tuple(row) for row in rows} == {("bench", "case", "who", "value", "unit", "spread", "origin")}
     cases = {(row["bench"], row["case"]) for row in rows}
-    assert {bench for bench, _ in cases} == set(NAMES)
+    assert {bench for bench, _ in cases} == set(names)
     timed, with_cpu = (
         {(r["bench"], r["case"], r["who"]) for r in rows if r["unit"] == u} for u in ("s", "cpu s")
     )

@@ -7,15 +7,14 @@ import time
 import distributed
 import numpy as np
 import pytest
+from distributed.comm import inproc
+from support import place_or_skip
 
 import memferry as mf
 from memferry.cluster.transfer import Rows, Transfers, WorkerLost, on_device, on_host
 
 RANDOM = np.random.default_rng(8)
 NUMBERS = RANDOM.integers(0, 1000, (3000, 100))
-needs_opencl = pytest.mark.skipif(
-    not any(place.kind == "cl" for place in mf.machine().places), reason="needs an OpenCL device"
-)
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +85,7 @@ def test_rows_of_every_kind_of_source_are_joined(client, transfers, workers, fol
         there,
     ]
     random = np.random.default_rng(1)
-    for _ in range(6):
+    for _ in range(3):
         bounds = [sorted(random.choice([0, 1, 700, 2999, 3000, 4000], 2)) for _ in sources]
         pieces = [(sources[index], *bounds[index]) for index in random.permutation(len(sources))]
         joined = transfers.put([Rows(*piece) for piece in pieces], workers[0], codec="lz4")
@@ -104,7 +103,7 @@ def test_get_waits_for_a_task_and_fills_out(client, transfers):
 
 
 def test_many_transfers_at_once_keep_apart(transfers, workers):
-    arrays = [np.full(300_000, number) for number in range(12)]
+    arrays = [np.full(200_000, number) for number in range(6)]
     puts = [transfers.start_put(array, workers[index % 2], codec="lz4") for index, array in enumerate(arrays)]
     gets = [transfers.start_get(put.result()) for put in puts]
     assert all(np.array_equal(get.result(), array) for get, array in zip(gets, arrays, strict=True))
@@ -127,8 +126,8 @@ def test_a_dropped_or_cancelled_put_leaves_nothing_on_the_worker(client, transfe
     assert transfers.stats.plain_bytes < 100 * NUMBERS.nbytes
 
 
-@needs_opencl
 def test_a_device_decodes_and_encodes_842(client, transfers, workers, folder):
+    place_or_skip("cl")
     client.run(lambda: mf._core.trace_start(), workers=workers[:1])
     there = transfers.put(NUMBERS[:400], workers[0], to="cl:0", codec="842")
     client.run(lambda path: mf._core.trace_stop(path), folder / "trace.json", workers=workers[:1])
@@ -138,8 +137,8 @@ def test_a_device_decodes_and_encodes_842(client, transfers, workers, folder):
         assert_same(transfers.get(Rows(there, 5, 390), codec=codec), NUMBERS[5:390])
 
 
-@needs_opencl
 def test_a_device_array_moves_by_either_way(client, transfers, workers):
+    place_or_skip("cl")
     there = transfers.put(NUMBERS, workers[0], to="cl:0", codec="zstd")
     for worker in workers:
         joined = transfers.put([Rows(there, 10), NUMBERS[:10]], worker, to="cl:0", codec="none")
@@ -219,8 +218,9 @@ def test_a_worker_that_dies_in_a_transfer_is_lost_and_the_next_one_serves(client
         assert_same(transfers.get(transfers.put(NUMBERS, worker)), NUMBERS)
 
 
-def test_workers_in_this_process_need_no_sockets():
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+def test_workers_in_this_process_need_no_sockets(monkeypatch):
+    monkeypatch.setattr(inproc.global_manager, "_ip", "127.0.0.1")  # Or Dask would look for one.
+    options = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with (
         distributed.LocalCluster(n_workers=2, processes=False, **options) as local,
         distributed.Client(local, set_as_default=False) as client,

@@ -4,6 +4,7 @@ import enum
 import os
 import re
 import signal
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -228,6 +229,9 @@ def bench(
     data: Data = DATA,
     scale: Scale = 2,
     rounds: Rounds = 5,
+    only: Annotated[
+        str, typer.Option(metavar="REGEX", help="Show only these cases. The cluster bench runs no others.")
+    ] = "",
 ) -> None:
     """Time memferry beside its peers."""
     from memferry.cli import bench
@@ -236,7 +240,11 @@ def bench(
         raise typer.BadParameter(f"no bench is named {unknown[0]!r}; there are {', '.join(bench.NAMES)}")
     if plot and plot.suffix not in (".png", ".svg", ".pdf"):
         raise typer.BadParameter("end its name in .png, .svg or .pdf", param_hint="--plot")
-    bench.run(names or bench.NAMES, bench.Settings(data, scale, rounds), as_json=as_json, plot=plot)
+    try:
+        re.compile(only)
+    except re.error as error:
+        raise typer.BadParameter(str(error), param_hint="--only") from None
+    bench.run(names or bench.NAMES, bench.Settings(data, scale, rounds, only), as_json=as_json, plot=plot)
 
 
 @app.command()

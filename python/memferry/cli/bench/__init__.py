@@ -6,6 +6,7 @@ Each bench is a module with `cases(settings)`. With `panels(rows)` too, it draws
 import dataclasses
 import importlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -33,12 +34,15 @@ NAMES = (
     "tasks",
     "hashtable",
     "placement",
+    "cluster",
 )
 
 
 def run(names: Sequence[str], settings: Settings, *, as_json: bool, plot: Path | None) -> None:
     modules = {name: importlib.import_module(f"{__name__}.{name}") for name in names}
     rows = _measure([case for module in modules.values() for case in module.cases(settings)])
+    if not (rows := [row for row in rows if re.search(settings.only, row.case)]) and settings.only:
+        raise ValueError(f"no case that could be measured matches {settings.only!r}")
     if as_json:
         print(json.dumps([dataclasses.asdict(row) for row in rows], indent=1))
     else:

@@ -25,6 +25,7 @@ class Settings:
     data: Path
     scale: float
     rounds: int
+    only: str = ""  # A regular expression that picks cases by name.
 
 
 @functools.cache

@@ -55,6 +55,7 @@ def pack(plain: Array, method: Method, threads: int | None = None) -> Batch:
 
 def pack_on_device(plain: DeviceArray) -> Batch:
     """Return the batch for a flat array of bytes, which its device encodes as 842."""
+    plain._copies.wait()
     packed = empty(len(plain), plain.dtype, place="packed")
     copy(packed, plain, compress=True).wait()
     return Batch("842", len(plain), memoryview(packed.to_frame()))

@@ -15,7 +15,7 @@ from memferry.device.array import DeviceArray
 from memferry.memory import Array, as_array, empty, is_device, require_plain
 from memferry.move import copy
 
-TILE = 4 << 20
+TILE = 8 << 20
 _BYTE = np.dtype(np.uint8)
 
 
@@ -72,6 +72,13 @@ class Source:
         value = value if whole else value[start:stop]
         return cls(value, Layout(value.shape, value.dtype))
 
+    @property
+    def at_hand(self) -> bool:
+        """Whether it is one run of memory that needs no reading."""
+        data = self.data
+        contiguous = isinstance(data, np.ndarray) and data.flags.c_contiguous
+        return contiguous and (self.layout.nbytes <= 256 << 10 or not _may_map_a_file(data))
+
     def tiles(self) -> Generator[Array]:
         """Give its bytes as flat arrays of whole items. Files, frames and devices are read ahead."""
         data, (shape, dtype) = self.data, self.layout
@@ -85,7 +92,7 @@ class Source:
             rows, stop = max(1, TILE * shape[0] // self.layout.nbytes), self.first_row + shape[0]
             order = [slice(at, min(at + rows, stop)) for at in range(self.first_row, stop, rows)]
             tiles = stream(data, order=order)
-        elif data.flags.c_contiguous and (data.nbytes <= 256 << 10 or _owns_its_memory(data)):
+        elif self.at_hand:
             yield bytes_of(data)
             return
         elif data.flags.c_contiguous:
@@ -97,11 +104,10 @@ class Source:
                 yield bytes_of(np.ascontiguousarray(tile))
 
 
-def _owns_its_memory(array: Array) -> bool:
-    """If so, it is not a file's."""
+def _may_map_a_file(array: Any) -> bool:
     while isinstance(array.base, np.ndarray):
         array = array.base
-    return array.base is None
+    return not isinstance(array.base, bytes | bytearray | None)
 
 
 def _downloads(flat: DeviceArray, step: int) -> Generator[Array]:

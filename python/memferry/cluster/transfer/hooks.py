@@ -13,7 +13,7 @@ from distributed.core import ConnectionPool, send_recv
 from distributed.protocol import dask_deserialize, dask_serialize, deserialize, serialize
 from distributed.protocol.compression import Compression, compressions
 
-from memferry.cluster.transfer.batches import NONE
+from memferry.cluster.transfer.batches import NONE, pack
 from memferry.cluster.transfer.chooser import Chooser
 from memferry.cluster.transfer.link import Link
 from memferry.codec.frames import Frame
@@ -63,9 +63,9 @@ def _compress(data: Any) -> Any:
     # Trials would cost small messages more than they gain, so those share them while they go on shrinking.
     kept = getattr(_thread, "chooser", None) if len(plain) <= _SMALL else None
     chooser = kept or Chooser(network, overlapped=False)
-    batch = chooser.pack(plain)
-    _thread.chooser = None if batch.codec == NONE else chooser
-    return data if batch.codec == NONE else batch.stored.obj
+    batch = pack(plain, method) if (method := chooser.choose(plain)).codec != NONE else None
+    _thread.chooser = chooser if batch else None
+    return batch.stored.obj if batch else data
 
 
 def _decompress(stored: Any) -> memoryview:

@@ -8,8 +8,9 @@ import time
 ASSUMED_RATE = 125e6
 
 # A sample of the rate covers this long, or else this many bytes.
-_SAMPLE_SECONDS = 0.004
-_SAMPLE_BYTES = 4 << 20
+_SAMPLE_SECONDS = 0.008
+_SAMPLE_BYTES = 16 << 20
+_LEAST_BYTES = 32 << 10
 
 
 class Recent:
@@ -48,21 +49,30 @@ class Link:
         """Whether `rate` is fresh. If not, send uncompressed batches, so that only the link holds them back."""
         return len(self._rates.values()) >= 3
 
+    @property
+    def tried(self) -> bool:
+        """Whether `rate` rests on anything."""
+        return self._last_arrival > 0
+
     def delivered(self, size: int, sent: float, arrived: float) -> None:
         """Note that `size` stored bytes left and arrived at these times, both by the sender's clock."""
         queued = sent < self._last_arrival
-        seconds = arrived - max(sent, self._last_arrival)
+        seconds = max(arrived - max(sent, self._last_arrival), 1e-6)
         self._last_arrival = max(arrived, self._last_arrival)
-        if not queued and size < 64 << 10:
+        if not queued and size < _LEAST_BYTES:
             return  # Its time is latency.
+        if not self._rates.values():
+            self.rate = size / max(arrived - sent, 1e-6)
         self._bytes += size
-        self._seconds += max(seconds, 0)
-        self._kept_busy &= queued
+        self._seconds += seconds
+        self._kept_busy &= queued or seconds >= _SAMPLE_SECONDS
         if self._seconds < _SAMPLE_SECONDS and self._bytes < _SAMPLE_BYTES:
             return
-        rate = self._bytes / max(self._seconds, 1e-6)
+        rate = self._bytes / self._seconds
         # A link that stood idle in between may be faster than it showed.
-        if self._bytes >= 32 << 10 and (self._kept_busy or rate > self.rate or not self.measured):
+        if self._bytes >= _LEAST_BYTES and (self._kept_busy or rate > self.rate or not self.measured):
             self._rates.add(rate)
-            self.rate = statistics.median_high(self._rates.values())
+            # A busy machine makes many samples too low, and a late answer makes the next one too high.
+            rates = sorted(self._rates.values())
+            self.rate = rates[-2 if len(rates) > 3 else -1]
         self._bytes, self._seconds, self._kept_busy = 0, 0.0, True

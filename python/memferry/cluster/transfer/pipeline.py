@@ -12,7 +12,7 @@ import contextlib
 import errno
 import functools
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,8 +32,8 @@ from memferry.memory import Array
 
 T = TypeVar("T")
 
-# Batches that may be unanswered. Each is a few milliseconds of the link, and 4 MiB at most.
-_WINDOW = 8
+# Batches that may be unanswered. Together they must last for a round trip.
+_WINDOW = 4
 
 # It starts no thread until it is used, and its work is in native code that releases the GIL.
 _threads = concurrent.futures.ThreadPoolExecutor(32, "mf-transfer")
@@ -110,14 +110,14 @@ async def send(comm: Comm, source: Source, peer: Peer, codec: str, to_device: bo
 
     async def write_batches() -> None:
         async with contextlib.AsyncExitStack() as stack:
-            packed = stack.enter_context(contextlib.closing(_packed(source, chooser, codec)))
+            packed = await stack.enter_async_context(contextlib.aclosing(_packed(source, chooser, codec)))
             left = size
-            while left:
-                batch = await in_thread(next, packed)
+            async for batch, packing in packed:
                 if left == size and batch.size < size:
                     await stack.enter_async_context(peer.turn)
-                unanswered.append((batch, time.perf_counter()))
+                unanswered.append((batch, start := time.perf_counter()))
                 await _write_batch(comm, batch)
+                chooser.packed(batch, packing + time.perf_counter() - start)
                 left -= batch.size
                 # Until the link is measured batches go uncompressed, so few go ahead.
                 while left and len(unanswered) >= (_WINDOW if peer.link.measured else 2):
@@ -140,19 +140,25 @@ async def send(comm: Comm, source: Source, peer: Peer, codec: str, to_device: bo
         hooks.network.rate = peer.link.rate
 
 
-def _packed(source: Source, chooser: Chooser, codec: str) -> Generator[Batch]:
+async def _packed(source: Source, chooser: Chooser, codec: str) -> AsyncGenerator[tuple[Batch, float]]:
+    """Give each batch, and the seconds that packing it took."""
     if codec == "842" and isinstance(source.data, DeviceArray):
         flat = flat_bytes(source.data)
-        flat._copies.wait()
-        yield from (batches.pack_on_device(flat[at : at + TILE]) for at in range(0, len(flat), TILE))
+        for at in range(0, len(flat), TILE):
+            yield await in_thread(batches.pack_on_device, flat[at : at + TILE]), 0.0
         return
     with contextlib.closing(source.tiles()) as tiles:
-        for tile in tiles:
-            done = 0
-            while done < len(tile):
-                batch = chooser.pack(tile[done : done + chooser.batch_size()])
-                done += batch.size
-                yield batch
+        left = source.layout.nbytes
+        while left:
+            tile = next(tiles) if source.at_hand else await in_thread(next, tiles)
+            left -= len(tile)
+            while len(tile):
+                plain, method = chooser.next_batch(tile)
+                tile, start = tile[len(plain) :], time.perf_counter()
+                # A checksum alone takes less than waking a thread would.
+                quick = method.codec == NONE
+                batch = batches.pack(plain, method) if quick else await in_thread(batches.pack, plain, method)
+                yield batch, time.perf_counter() - start
 
 
 async def receive(comm: Comm, into: Array | DeviceArray, sender: str, codec: str, stats: Stats) -> None:
@@ -173,8 +179,12 @@ async def receive(comm: Comm, into: Array | DeviceArray, sender: str, codec: str
         done = 0
         while done < len(into):
             batch, room, arrival = await arrived.get()
+            start = time.perf_counter()
             try:
-                seconds = await in_thread(_timed_unpack, batch, room, codec == "842")
+                if batch.stored.obj is room:
+                    batches.unpack(batch, room)
+                else:
+                    await in_thread(functools.partial(batches.unpack, batch, room, on_device=codec == "842"))
             except FrameError as error:
                 raise FrameError(
                     errno.EBADMSG,
@@ -182,16 +192,11 @@ async def receive(comm: Comm, into: Array | DeviceArray, sender: str, codec: str
                     f"{error.strerror}; check the network and the memory of both machines",
                 ) from None
             stats.count(batch)
-            await comm.write({"held": time.perf_counter() - arrival, "unpacking": seconds})
+            now = time.perf_counter()
+            await comm.write({"held": now - arrival, "unpacking": now - start})
             done += batch.size
 
     await together(read_batches(), land_batches())
-
-
-def _timed_unpack(batch: Batch, room: Array | DeviceArray, on_device: bool) -> float:
-    start = time.perf_counter()
-    batches.unpack(batch, room, on_device=on_device)
-    return time.perf_counter() - start
 
 
 # A comm reads each message into memory of its own. So over TCP and TLS the stored bytes follow the message on
