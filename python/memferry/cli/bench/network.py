@@ -28,7 +28,9 @@ class Host:
     def start(self, *command: str, **options: Any) -> subprocess.Popen[Any]:
         """Start a process there, as Popen does. It ends when the network closes."""
         options.setdefault("stdin", subprocess.DEVNULL)
-        process = subprocess.Popen([*self.prefix, *_MORTAL, *command], start_new_session=True, **options)
+        # The signal is set once more past the prefix, since a change of user namespace may clear it.
+        mortal = [*_MORTAL, *self.prefix, *_MORTAL, *command]
+        process = subprocess.Popen(mortal, start_new_session=True, **options)
         self._processes.append(process)
         return process
 

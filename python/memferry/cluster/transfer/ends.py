@@ -27,6 +27,12 @@ class Layout(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def width(self) -> int:
+        """The bytes of an item, or of a pixel if this looks like an image."""
+        pixels = self.dtype.itemsize == 1 and len(self.shape) > 1 and 1 < self.shape[-1] <= 4
+        return self.shape[-1] if pixels else self.dtype.itemsize
+
     def allocate(self, place: str | None = None) -> Array | DeviceArray:
         if place is None:
             return np.empty(self.shape, self.dtype)

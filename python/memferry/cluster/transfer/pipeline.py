@@ -104,7 +104,7 @@ async def read(comm: Comm) -> dict[str, Any]:
 async def send(comm: Comm, source: Source, peer: Peer, codec: str, to_device: bool, stats: Stats) -> None:
     """Send the bytes of `source`, and return when all have landed."""
     size = source.layout.nbytes
-    chooser = Chooser(peer.link, codec, item_size=source.layout.dtype.itemsize, to_device=to_device)
+    chooser = Chooser(peer.link, codec, item_size=source.layout.width, to_device=to_device)
     unanswered: collections.deque[tuple[Batch, float]] = collections.deque()
     answered = asyncio.Event()
 

@@ -32,8 +32,8 @@ class _Link(NamedTuple):
 
 _LINKS = (
     _Link("unshaped", None, 32 << 20, 12 << 20),
-    _Link("1 Gbit/s", 1e9, 12 << 20, 12 << 20),
-    _Link("100 Mbit/s", 1e8, 2 << 20, 2 << 20),
+    _Link("1 Gbit/s", 1e9, 24 << 20, 12 << 20),
+    _Link("100 Mbit/s", 1e8, 3 << 20, 2 << 20),
 )
 
 
@@ -111,9 +111,7 @@ class _Testbed:
                 self._start(host, "worker", host.address, self._scheduler)
                 self._workers += 1
             self._network.shape(plan.link.rate)
-            # A shaped link repeats itself well.
-            rounds = min(self._settings.rounds, 3) if plan.link.rate else self._settings.rounds
-            request = {**plan._asdict(), "link": plan.link.rate, "rounds": rounds}
+            request = {**plan._asdict(), "link": plan.link.rate, "rounds": self._settings.rounds}
             assert self._client.stdin
             print(json.dumps(request), file=self._client.stdin, flush=True)
             answer = json.loads(_answer(self._client, f"client, in the case {plan.case!r},"))

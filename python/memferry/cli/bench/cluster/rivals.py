@@ -14,6 +14,9 @@ from memferry.cli.bench.race import Row
 # Dask's compression setting for each way of running it. memferry's hook stands in for the default, False.
 DASKS = {"Dask": None, "Dask, lz4": "lz4", "memferry, through Dask's hook": False}
 
+# A contender sits out once its runs add up to this for each round. The slow ones are held by the link, and steady.
+_SECONDS_PER_ROUND = 0.1
+
 
 class NotMeasured(Exception):  # noqa: N818
     """What could not be measured, and why."""
@@ -23,6 +26,11 @@ class Contender(NamedTuple):
     run: Callable[[], Any]
     check: Callable[[Any], bool]  # Of what `run` returned.
     prepare: Callable[[], None] = lambda: None  # It is not timed.
+
+
+class Run(NamedTuple):
+    seconds: float
+    wire_bytes: int  # Of memferry's transfers alone.
 
 
 class Rivals:
@@ -63,22 +71,24 @@ class Trial:
     case: str
     rounds: int
 
-    def race(self, contenders: Mapping[str, Contender], warm_up: bool) -> dict[str, list[float]]:
-        """Return each contender's seconds. They take turns, and the first answer of each is checked."""
-        order = list(contenders)
-        seconds: dict[str, list[float]] = {who: [] for who in order}
+    def race(self, contenders: Mapping[str, Contender], warm_up: bool) -> dict[str, list[Run]]:
+        """Return each contender's runs. They take turns, and the first answer of each is checked."""
+        order, stats = list(contenders), self.rivals.cluster.transfers.stats
+        runs: dict[str, list[Run]] = {who: [] for who in order}
         for turn in range(warm_up + self.rounds):
             for who in order[turn % len(order) :] + order[: turn % len(order)]:
+                if sum(run.seconds for run in runs[who][warm_up:]) > _SECONDS_PER_ROUND * self.rounds:
+                    continue
                 self.rivals.give_turn_to(who)
                 contenders[who].prepare()
                 time.sleep(0.01)  # For Dask to release what the last one left.
-                start = time.perf_counter()
+                start, before = time.perf_counter(), stats.wire_bytes
                 answer = contenders[who].run()
-                seconds[who].append(time.perf_counter() - start)
+                runs[who].append(Run(time.perf_counter() - start, stats.wire_bytes - before))
                 if turn == 0 and not contenders[who].check(answer):
                     raise ValueError(f"cluster, {self.case}: the answer of {who} is wrong")
                 del answer
-        return {who: samples[warm_up:] for who, samples in seconds.items()}
+        return {who: own[warm_up:] for who, own in runs.items()}
 
     def row(self, who: str, unit: str, samples: list[float]) -> Row:
         return Row.of("cluster", self.case, who, unit, samples)

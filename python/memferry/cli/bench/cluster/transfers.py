@@ -63,18 +63,9 @@ def measure(trial: Trial, kind: str, way: str, size: int) -> list[Row]:
 
     contenders = {"memferry": contender(rivals.cluster.client, ours=True)}
     contenders |= {who: contender(client, ours=False) for who, client in rivals.dasks.items()}
-    ratios: list[float] = []
-
-    def counted(run: Any = contenders["memferry"].run) -> Any:
-        before = transfers.stats.wire_bytes
-        answer = run()
-        ratios.append((transfers.stats.wire_bytes - before) / size)
-        return answer
-
-    contenders["memferry"] = contenders["memferry"]._replace(run=counted)
-    seconds = trial.race(contenders, warm_up=not rivals.rate)
-    ratios = ratios[-trial.rounds :]
-    rows = [trial.row(who, "MB/s", [size / 1e6 / one for one in own]) for who, own in seconds.items()]
+    runs = trial.race(contenders, warm_up=not rivals.rate)
+    ratios = [run.wire_bytes / size for run in runs["memferry"]]
+    rows = [trial.row(who, "MB/s", [size / 1e6 / run.seconds for run in own]) for who, own in runs.items()]
     if rivals.rate:
         rows.append(trial.row("limit", "MB/s", [rivals.rate / 8e6 / ratio for ratio in ratios]))
     return [*rows, trial.row("memferry", "% on the link", [100 * ratio for ratio in ratios])]
