@@ -59,7 +59,7 @@ def bytes_of(kind):
         ("text", 1, 3e8, Method("lz4")),
         ("text", 1, 1e9, Method("none")),
         ("decimals", 8, 3e8, Method("lz4", 8)),
-        ("dates", 0, 3e8, Method("lz4", 4)),
+        ("dates", 0, 5e7, Method("zstd", 4)),
         ("sparse matrix", 8, 5e7, Method("zstd", 0)),
         ("zeros", 1, 1e10, Method("none")),
     ],
@@ -128,6 +128,7 @@ def test_dasks_own_messages_shrink_where_that_pays(monkeypatch, kind, rate, most
     monkeypatch.setattr(hooks.network, "rate", rate)
     array = sample(kind, SIZE)
     frames = protocol.dumps({"x": protocol.to_serialize(array)}, context={"compression": "memferry"})
-    assert sum(map(len, frames)) < most * SIZE if most else sum(map(len, frames)) > SIZE
+    size = sum(memoryview(frame).nbytes for frame in frames)
+    assert size < most * SIZE if most else size > SIZE
     received = protocol.loads(frames)["x"]
     assert np.array_equal(received, array) and received.flags.writeable

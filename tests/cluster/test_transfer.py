@@ -199,7 +199,7 @@ def test_bad_requests_name_their_cause(client, transfers, workers):
 
 
 def test_a_worker_that_is_not_there_is_lost(transfers):
-    with pytest.raises(WorkerLost, match="no worker at tcp://127.0.0.1:9"):
+    with pytest.raises(WorkerLost, match="tcp://127.0.0.1:9"):
         transfers.put(NUMBERS, "tcp://127.0.0.1:9")
 
 

@@ -79,7 +79,10 @@ async def together(*steps: Coroutine[Any, Any, None]) -> None:
 @contextlib.asynccontextmanager
 async def borrowed(pool: ConnectionPool, address: str) -> AsyncIterator[Comm]:
     """Give one of the pool's comms. After an error it is closed, since messages may be under way."""
-    comm = await pool.connect(address)
+    try:
+        comm = await pool.connect(address)
+    except OSError as error:
+        raise CommClosedError(f"cannot reach {address}: {error}") from error
     try:
         yield comm
     except BaseException:

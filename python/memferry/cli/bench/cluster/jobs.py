@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from memferry import _core
 from memferry.cli.bench import codec_data
 from memferry.cli.bench.cluster import by_hand
 from memferry.cli.bench.cluster.rivals import Contender, NotMeasured, Trial
 from memferry.cli.bench.race import Row, evict
 from memferry.cluster.job import Job, out
+from memferry.device.places import devices
 from memferry.memory import Array
 
 
 def measure(trial: Trial, name: str, size: int) -> list[Row]:
-    if not (_core.device_models("cl")[0] and importlib.util.find_spec("pyopencl")):
+    if not (devices("cl") and importlib.util.find_spec("pyopencl")):
         raise NotMeasured("the workloads", "they need pyopencl and an OpenCL device")
     workload, rivals = importlib.import_module(f"memferry.cluster.workloads.{name}"), trial.rivals
     inputs = workload.make(size)

@@ -7,18 +7,18 @@ import numpy as np
 import xxhash
 from distributed import Client, Future
 
-from memferry import _core
 from memferry.cli.bench import codec_data
 from memferry.cli.bench.cluster.rivals import Contender, NotMeasured, Trial
 from memferry.cli.bench.race import Row
 from memferry.cluster.transfer import Transfers, on_device, on_host
+from memferry.device.places import devices
 from memferry.memory import Array
 
 
 def measure(trial: Trial, kind: str, way: str, size: int) -> list[Row]:
     data, rivals = codec_data.sample(kind, size), trial.rivals
     place = "cl:0" if way == "to a device" else None
-    if place and not _core.device_models("cl")[0]:
+    if place and not devices("cl"):
         raise NotMeasured("to a device", "there is no OpenCL device")
     first, last = rivals.workers[0], rivals.workers[-1]
     transfers: Transfers = rivals.cluster.transfers
