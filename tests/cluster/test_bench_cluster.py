@@ -7,7 +7,6 @@ import sys
 import psutil
 import pytest
 
-from memferry.cli.bench import network
 from memferry.cli.bench.network import Network
 
 BENCH = [sys.executable, "-m", "memferry", "bench", "cluster", "--json"]
@@ -44,8 +43,15 @@ def test_hosts_have_no_way_out_and_this_one_gains_no_link(shaped):
 
 
 def test_a_killed_network_leaves_no_process(shaped):
-    code = f"import {network.__name__} as n; laid = n.Network(); laid.add_host().start('sh', '-c', 'echo; exec sleep 999'); input()"
-    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+    code = """
+from memferry.cli.bench.network import Network
+network = Network()
+network.add_host().start("sh", "-c", "echo; exec sleep 999")
+input()
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as owner:
         owner.stdout.readline()
         children = psutil.Process(owner.pid).children()
         assert len(children) == 3

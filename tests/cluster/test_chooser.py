@@ -8,10 +8,11 @@ import pytest
 from distributed import protocol
 
 from memferry.cli.bench.codec_data import sample
-from memferry.cluster.transfer import batches, chooser, compress_dask, hooks
+from memferry.cluster.transfer import batches, chooser, compress_dask, hooks, trials
 from memferry.cluster.transfer.batches import Method
 from memferry.cluster.transfer.chooser import Chooser
 from memferry.cluster.transfer.link import Link
+from memferry.cluster.transfer.trials import Trials
 
 SIZE = 1 << 20
 RATES = {"lz4": (8e8, 2e9), "842": (7e8, 1e9), "zstd": (3e8, 1e9), "zstd:7": (5e7, 1e9)}
@@ -25,8 +26,8 @@ def steady_codecs(monkeypatch):
         stored = len(batches.pack(plain, method).stored)
         return stored, *(len(plain) / rate for rate in RATES[method.codec])
 
-    monkeypatch.setattr(chooser, "_timed", timed)
-    monkeypatch.setattr(chooser, "_overheads", lambda: (0, 0))
+    monkeypatch.setattr(trials, "_timed", timed)
+    monkeypatch.setattr(trials, "_overheads", lambda: (0, 0))
     monkeypatch.setattr(chooser, "_spread", lambda: 1)
 
 
@@ -59,45 +60,46 @@ def bytes_of(kind):
         ("text", 1, 3e8, Method("lz4")),
         ("text", 1, 1e9, Method("none")),
         ("decimals", 8, 3e8, Method("lz4", 8)),
-        ("dates", 0, 5e7, Method("zstd", 4)),
+        ("decimals", 0, 3e8, Method("lz4", 8)),
         ("sparse matrix", 8, 5e7, Method("zstd", 0)),
         ("zeros", 1, 1e10, Method("none")),
     ],
 )
 def test_the_choice_follows_the_link_and_the_data(kind, width, rate, expected):
-    choice = Chooser(link_of(rate), item_size=width).choose(bytes_of(kind))
+    choice = Chooser(link_of(rate), Trials(width)).choose(bytes_of(kind))
     assert choice == expected
 
 
 def test_an_unknown_link_is_measured_with_short_plain_batches():
-    plain, method = Chooser(Link(), item_size=3).next_batch(bytes_of("zeros"))
+    plain, method = Chooser(Link(), Trials(3)).next_batch(bytes_of("zeros"))
     assert method == Method("none") and len(plain) == 131070
 
 
 def test_a_named_codec_is_used_whatever_the_link():
-    assert Chooser(Link(), "842", item_size=8).choose(bytes_of("decimals")) == Method("842", 8)
+    assert Chooser(Link(), Trials(8), "842").choose(bytes_of("decimals")) == Method("842", 8)
 
 
 def test_a_busy_receiver_gets_842_if_its_device_decodes():
     for to_device, expected in ((True, "842"), (False, "none")):
         link, plain = link_of(2e8), np.tile(bytes_of("decimals"), 8)
-        choices = Chooser(link, item_size=8, to_device=to_device)
+        choices = Chooser(link, Trials(8), to_device=to_device)
         for _ in range(3):
             link.unpack_factors["host"].add(50)
         assert choices.choose(plain).codec == expected
 
 
 def test_a_busy_sender_stops_compressing():
-    choices, plain = Chooser(link_of(2e8), item_size=8), np.tile(bytes_of("decimals"), 4)
+    choices, plain = Chooser(link_of(2e8), Trials(8)), np.tile(bytes_of("decimals"), 4)
     for _ in range(2):
-        assert (method := choices.choose(plain)).codec != "none"
+        method = choices.choose(plain)
+        assert method.codec != "none"
         choices.packed(batches.pack(plain, method), seconds=1)
     assert choices.choose(plain).codec == "none"
 
 
 def test_data_that_stops_shrinking_goes_plain_from_the_next_batch(monkeypatch):
-    monkeypatch.setattr(chooser, "_TRIAL_SHARE", 1e-9)
-    choices, codecs = Chooser(link_of(5e7), item_size=1), []
+    monkeypatch.setattr(trials, "_SHARE", 1e-9)
+    choices, codecs = Chooser(link_of(5e7), Trials(1)), []
     for kind in ("text", "random", "random"):
         batch = batches.pack(bytes_of(kind), choices.choose(bytes_of(kind)))
         choices.packed(batch, 0.003)
@@ -122,7 +124,9 @@ def test_the_chooser_needs_no_dask():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize(("kind", "rate", "most"), [("decimals", 1e7, 0.3), ("decimals", 1e10, None), ("random", 1e7, None)])
+@pytest.mark.parametrize(
+    ("kind", "rate", "most"), [("decimals", 1e7, 0.3), ("decimals", 1e10, None), ("random", 1e7, None)]
+)
 def test_dasks_own_messages_shrink_where_that_pays(monkeypatch, kind, rate, most):
     compress_dask()
     monkeypatch.setattr(hooks.network, "rate", rate)

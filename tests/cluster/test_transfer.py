@@ -92,6 +92,14 @@ def test_rows_of_every_kind_of_source_are_joined(client, transfers, workers, fol
         assert_same(joined.result(), np.concatenate([NUMBERS[start:stop] for _, start, stop in pieces]))
 
 
+def test_a_tuple_of_sources_is_one_value(transfers, workers):
+    there = transfers.put(NUMBERS, workers[1])
+    sources = (NUMBERS[:, 0], np.empty(0), [Rows(there, 0, 2), NUMBERS[2:]], np.float32(3))
+    arrays = transfers.put(sources, workers[0], codec="lz4")
+    for item, expected in enumerate((NUMBERS[:, 0], np.empty(0), NUMBERS, np.float32(3))):
+        assert_same(transfers.get(Rows(arrays, item=item), holder=workers[0]), expected)
+
+
 def test_get_waits_for_a_task_and_fills_out(client, transfers):
     pair = client.submit(lambda: time.sleep(0.1) or {"odd": np.arange(1, 200_000, 2), "count": 7})
     out = np.zeros((10, 2), int)
@@ -128,9 +136,9 @@ def test_a_dropped_or_cancelled_put_leaves_nothing_on_the_worker(client, transfe
 
 def test_a_device_decodes_and_encodes_842(client, transfers, workers, folder):
     place_or_skip("cl")
-    client.run(lambda: mf._core.trace_start(), workers=workers[:1])
+    client.run(lambda: mf._core.trace_start(), workers=workers[:1])  # noqa: PLW0108
     there = transfers.put(NUMBERS[:400], workers[0], to="cl:0", codec="842")
-    client.run(lambda path: mf._core.trace_stop(path), folder / "trace.json", workers=workers[:1])
+    client.run(lambda: mf._core.trace_stop(folder / "trace.json"), workers=workers[:1])
     assert "copy: 842" in (folder / "trace.json").read_text()
     assert client.submit(lambda value: on_device(value, "cl:0") is value, there, workers=workers[0]).result()
     for codec in ("842", "none"):

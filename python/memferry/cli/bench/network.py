@@ -1,11 +1,11 @@
-"""Hosts on a switch, made of network namespaces, veth pairs and tbf. Nothing joins them to this machine's network.
+"""Hosts on a switch, made of network namespaces, veth pairs and tbf. Nothing leads out of them.
 
     with Network() as network:
         client, worker = network.add_host(), network.add_host()
         network.shape(100e6)
         worker.start("server", "--bind", worker.address)
 
-The namespaces have no names. Each lasts as long as its processes, which end with the thread that started them.
+The namespaces have no names. Each lasts while its processes do, which end with the thread that started them.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ class Network:
         self._ports: list[tuple[list[str], str]] = []  # Both ends of each cable.
         self._rate: float | None = None
         self._user: list[str] = []
-        for self._user in ([], ["--user", "--preserve-credentials"]):  # noqa: B020
+        for self._user in ([], ["--user", "--preserve-credentials"]):
             try:
                 self._switch_pid = self._hold(["unshare", "-rn" if self._user else "-n"])
                 self._switch = self._entering(self._switch_pid)
@@ -118,7 +118,12 @@ def _environment() -> dict[str, str]:
 def _run(prefix: list[str], tool: str, *lines: str) -> None:
     command = [*prefix, tool, "-batch", "-"]
     done = subprocess.run(
-        command, input="\n".join(lines) + "\n", env=_environment(), capture_output=True, text=True, check=False
+        command,
+        input="\n".join(lines) + "\n",
+        env=_environment(),
+        capture_output=True,
+        text=True,
+        check=False,
     )
     if done.returncode:
         raise OSError(f"{tool} {lines[0]}: {done.stderr.strip().splitlines()[0]}")

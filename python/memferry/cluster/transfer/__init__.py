@@ -1,6 +1,6 @@
 """Compressed, pipelined transfers of arrays between a Dask client and its workers, and between workers.
 
-`chooser`, `link` and `batches` need no Dask, so the names here load on first use.
+`chooser`, `trials`, `link` and `batches` need no Dask, so the names here load on first use.
 """
 
 import importlib

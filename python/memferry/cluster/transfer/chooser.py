@@ -1,23 +1,19 @@
 """Picks the codec, or none, for each batch: by trials on the data and by what is known of the link.
 
-    chooser = Chooser(link)
-    batch = batches.pack(*chooser.next_batch(plain))
-    chooser.packed(batch, seconds)
-    ...  # Send it, and hear back from the peer.
-    link.delivered(len(batch.stored), sent, arrived)
-    chooser.unpacked(batch, seconds)
+chooser = Chooser(link, Trials())
+batch = batches.pack(*chooser.next_batch(plain))
+chooser.packed(batch, seconds)
+...  # Send it, and hear back from the peer.
+link.delivered(len(batch.stored), sent, arrived)
+chooser.unpacked(batch, seconds)
 """
 
 import functools
-import time
-from typing import NamedTuple
-
-import numpy as np
 
 from memferry import _core
-from memferry.cluster.transfer import batches
 from memferry.cluster.transfer.batches import NONE, Batch, Method
 from memferry.cluster.transfer.link import Link, Recent
+from memferry.cluster.transfer.trials import Trial, Trials
 from memferry.codec.frames import compress
 from memferry.memory import Array
 
@@ -27,8 +23,6 @@ _LADDER = {"lz4": 1.0, "842": 0.7, "zstd": 1.0, "zstd:7": 5.0}
 _TOP_RATE = 4e9
 
 _SMALLEST = 16 << 10  # Less is not worth a trial.
-_PIECE = 8 << 10
-_TRIAL_SHARE = 0.02  # Of the time, for looking again at data that seems unchanged.
 
 # A second of packing or unpacking costs this much even when the link hides it, as kernels want the cores too.
 _CPU_WEIGHT = 0.2
@@ -39,12 +33,6 @@ _BATCH_SECONDS = 0.016
 _TELLING_SECONDS = 0.002  # Less work than this is lost in that.
 _BATCH_UNIT = 128 << 10
 _LARGEST_BATCH = 8 << 20
-
-
-class Trial(NamedTuple):
-    ratio: float  # Stored bytes for each plain byte.
-    pack: float  # One core's seconds for each plain byte.
-    unpack: float
 
 
 def check_codec(codec: str) -> str:
@@ -61,7 +49,6 @@ class Chooser:
     """The choices for one run of bytes over `link`. It is for one thread at a time.
 
     codec: "auto", or the only one to use. The shuffle is still chosen by trial.
-    item_size: the width of the numbers in the data, or 0 if that is not known.
     to_device: the peer puts the bytes on a device, and decodes 842 there.
     overlapped: packing, sending and unpacking go on at once. If not, their times add up.
     """
@@ -69,20 +56,16 @@ class Chooser:
     def __init__(
         self,
         link: Link,
+        trials: Trials,
         codec: str = "auto",
         *,
-        item_size: int = 0,
         to_device: bool = False,
         overlapped: bool = True,
     ) -> None:
         self._link, self._codec, self._to_device, self._overlapped = link, codec, to_device, overlapped
-        self._item_size = max(item_size, 1)
-        self._shuffles = (0, 4, 8) if not item_size else (0, item_size) if 1 < item_size <= 16 else (0,)
-        self._trials: dict[Method, Trial] = {}
-        self._trials_end = 0.0
-        self._ratios: dict[Method, float] = {}  # Of the first batch after the trials.
+        self._trials = trials
         self._latest: dict[str, Trial] = {}  # By codec, for `unpacked`.
-        self._chosen: Method | None = None  # The latest choice, if it rests on a trial.
+        self._chosen: tuple[Method, Trial] | None = None  # The latest choice, if it rests on a trial.
         self._seconds_per_byte = 1.0
         self._batch_size, self._batch_seconds = 0, _BATCH_SECONDS / 8
 
@@ -94,20 +77,19 @@ class Chooser:
         seconds = _BATCH_SECONDS if method.codec == NONE else self._batch_seconds
         size = seconds / self._seconds_per_byte if self._link.tried else 0
         size = min(max(int(size / _BATCH_UNIT), 1) * _BATCH_UNIT, _LARGEST_BATCH)
-        self._batch_size = size = max(size - size % self._item_size, self._item_size)
+        item = self._trials.item_size
+        self._batch_size = size = max(size - size % item, item)
         return plain if len(plain) < 1.25 * size else plain[:size], method
 
     def packed(self, batch: Batch, seconds: float) -> None:
-        """Note how long it took to pack the latest batch and to hand it over, without any wait for the link."""
-        if batch.codec == NONE or not self._chosen or batch.size < _BATCH_UNIT:
+        """Note how long it took to pack the latest batch and hand it over, without waits for the link."""
+        if not self._chosen:
             return
-        trial = self._latest[batch.codec] = self._trials[self._chosen]
+        method, trial = self._chosen
+        self._latest[batch.codec] = trial
+        self._trials.saw(method, len(batch.stored) / batch.size)
         if (expected := trial.pack * batch.size) > _TELLING_SECONDS:
             self._link.pack_factor.add(seconds / expected)
-        ratio = len(batch.stored) / batch.size
-        first = self._ratios.setdefault(self._chosen, ratio)
-        if abs(ratio - first) > 0.2 * first + 0.02:
-            self._trials_end = 0.0  # The data has changed.
 
     def unpacked(self, batch: Batch, seconds: float) -> None:
         """Note how long the peer took to unpack `batch`."""
@@ -123,39 +105,35 @@ class Chooser:
             return best
         if len(plain) < _SMALLEST:
             return best if automatic else Method(self._codec)
-        if time.perf_counter() > self._trials_end:
-            self._trials, self._ratios, self._trials_end = {}, {}, time.perf_counter()
+        self._trials.refresh()
         if not automatic:
-            self._chosen = Method(self._codec, self._shuffle(self._codec, plain))
-            self._seconds_per_byte = self._cost(self._chosen, plain)
-            return self._chosen
+            best = Method(self._codec, self._trials.shuffle(self._codec, plain))
+            self._chosen = best, self._trials.of(best, plain)
+            self._seconds_per_byte = self._cost(best.codec, self._chosen[1])
+            return best
         if self._link.rate > _TOP_RATE:
             return best
         least *= 1 - _LEAST_GAIN
-        shuffle, pack = self._shuffle("lz4", plain), 0.0
+        shuffle, pack = self._trials.shuffle("lz4", plain), 0.0
         for codec, slowdown in _LADDER.items():
             if pack * slowdown * (1 + _CPU_WEIGHT) > least:
                 break
-            method = Method(codec, shuffle)
-            if (cost := self._cost(method, plain)) < least:
-                best = self._chosen = method
+            trial = self._trials.of(method := Method(codec, shuffle), plain)
+            if (cost := self._cost(codec, trial)) < least:
+                best, self._chosen = method, (method, trial)
                 least = self._seconds_per_byte = cost
-            if codec == "zstd" and self._trials[method].ratio > 1 - _LEAST_GAIN:
+            if codec == "zstd" and trial.ratio > 1 - _LEAST_GAIN:
                 break
-            pack = self._trials[method].pack * self._link.pack_factor.median(_spread())
+            pack = trial.pack * self._link.pack_factor.median(_spread())
         return best
 
-    def _shuffle(self, codec: str, plain: Array) -> int:
-        ratios = {width: self._trial(Method(codec, width), plain).ratio for width in self._shuffles}
-        # Where lz4 finds no repeats at all, a shuffle still lets zstd code the exponents of floats apart.
-        return min(ratios, key=ratios.__getitem__) if min(ratios.values()) < 1 else max(ratios)
-
-    def _cost(self, method: Method, plain: Array) -> float:
+    def _cost(self, codec: str, trial: Trial) -> float:
         """Return the seconds for each plain byte."""
-        codec, trial = method.codec, self._trial(method, plain)
         wire, pack = trial.ratio / self._link.rate, trial.pack * self._link.pack_factor.median(_spread())
         # A device is taken to decode much faster than a core, until it is seen not to.
-        unpack = trial.unpack * self._unpack_factor(codec).median(0.1 if self._on_device(codec) else _spread())
+        unpack = trial.unpack * self._unpack_factor(codec).median(
+            0.1 if self._on_device(codec) else _spread()
+        )
         if not self._overlapped:
             return wire + pack + unpack
         return max(wire, pack, unpack) + _CPU_WEIGHT * (pack + unpack)
@@ -166,42 +144,8 @@ class Chooser:
     def _unpack_factor(self, codec: str) -> Recent:
         return self._link.unpack_factors["device" if self._on_device(codec) else "host"]
 
-    def _trial(self, method: Method, plain: Array) -> Trial:
-        if method not in self._trials:
-            sample = _sample(plain, max(method.shuffle, 1))
-            stored, *seconds = _timed(sample, method)
-            pack, unpack = (max(one - fixed, one / 4) for one, fixed in zip(seconds, _overheads(), strict=True))
-            self._trials[method] = Trial(stored / len(sample), pack / len(sample), unpack / len(sample))
-            self._trials_end += sum(seconds) / _TRIAL_SHARE
-        return self._trials[method]
-
 
 @functools.cache
 def _spread() -> float:
     """Return a guess at a batch's time on all the cores, as a share of its time on one."""
-    return float(_core.machine().threads**-0.5)
-
-
-def _timed(plain: Array, method: Method) -> tuple[int, float, float]:
-    """Return the stored size, and the seconds to pack and to unpack, without those in which others ran."""
-    room = np.empty_like(plain)
-    start = time.thread_time()
-    batch = batches.pack(plain, method, threads=1)
-    packed = time.thread_time()
-    batches.unpack(batch, room, threads=1)
-    return len(batch.stored), max(packed - start, 1e-6), max(time.thread_time() - packed, 1e-6)
-
-
-@functools.cache
-def _overheads() -> tuple[float, float]:
-    """Return what the two calls cost with next to no bytes, which a sample feels and a batch does not."""
-    _, packs, unpacks = zip(*(_timed(np.zeros(64, np.uint8), Method("lz4")) for _ in range(3)), strict=True)
-    return min(packs), min(unpacks)
-
-
-def _sample(plain: Array, width: int) -> Array:
-    """Return four pieces from all over `plain`, each of whole items."""
-    piece, step = _PIECE - _PIECE % width, len(plain) // (4 * width) * width
-    if step <= piece:
-        return plain
-    return np.concatenate([plain[start : start + piece] for start in range(0, 4 * step, step)])
+    return float(_core.machine().threads ** -0.5)

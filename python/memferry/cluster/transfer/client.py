@@ -1,4 +1,4 @@
-"""The client's side of transfers. The client opens every connection that it uses, so it needs no open port."""
+"""The client's side of transfers. The client opens each connection itself, so it needs no open port."""
 
 import asyncio
 import concurrent.futures
@@ -17,7 +17,7 @@ from memferry.cluster.transfer import hooks, pipeline
 from memferry.cluster.transfer.batches import Stats
 from memferry.cluster.transfer.chooser import check_codec
 from memferry.cluster.transfer.ends import Layout, Source, flat_bytes, joined
-from memferry.cluster.transfer.worker import Held, TransferPlugin, ask_for
+from memferry.cluster.transfer.worker import Held, Piece, TransferPlugin, ask_for
 from memferry.memory import Array, is_device
 from memferry.move import copy
 
@@ -33,7 +33,7 @@ class WorkerLost(ConnectionError):  # noqa: N818
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
-    """`source[item][start:stop]` of an array, a Frame or a Dask future, which is read only when it is sent."""
+    """`source[item][start:stop]` of an array, a Frame or a Dask future, which is read when it is sent."""
 
     source: Any
     start: int | None = None
@@ -67,51 +67,43 @@ class Transfers:
         """Send `source` to the worker at that address, and return a future of it there, as `scatter` does.
 
         source: an array, a Frame, a Dask future, Rows of one, or a list of these to join along axis 0.
+            A tuple of such sources gives a tuple of arrays, for less than the cost of a put for each.
             A future's data goes straight from the worker that holds it.
         to: a place of that worker. At a device the value is a DeviceArray.
         """
         return _result(self.start_put(source, worker, to, codec))
 
-    def get(self, source: Future[Any] | Rows, out: Array | None = None, codec: str | None = None) -> Array:
-        """Return the array of a Dask future, or Rows of it. With `out` it lands there."""
-        return _result(self.start_get(source, out, codec))
+    def get(
+        self,
+        source: Future[Any] | Rows,
+        out: Array | None = None,
+        codec: str | None = None,
+        holder: str | None = None,
+    ) -> Array:
+        """Return the array of a Dask future, or Rows of it. With `out` it lands there.
+
+        holder: a worker that is known to have it, which saves asking the scheduler.
+        """
+        return _result(self.start_get(source, out, codec, holder))
 
     def start_put(
         self, source: Any, worker: str, to: str | None = None, codec: str | None = None
     ) -> concurrent.futures.Future[Future[Any]]:
         """Start `put`. Cancelling the result stops it."""
-        return self._start(self.put_async(source, worker, to, codec))
+        return self._start(self._put(source, worker, to, codec))
 
     def start_get(
-        self, source: Future[Any] | Rows, out: Array | None = None, codec: str | None = None
+        self,
+        source: Future[Any] | Rows,
+        out: Array | None = None,
+        codec: str | None = None,
+        holder: str | None = None,
     ) -> concurrent.futures.Future[Array]:
         """Start `get`. Cancelling the result stops it."""
-        return self._start(self.get_async(source, out, codec))
-
-    async def put_async(
-        self, source: Any, worker: str, to: str | None = None, codec: str | None = None
-    ) -> Future[Any]:
-        """Do `put`, on the client's event loop."""
-        codec = self._codec if codec is None else check_codec(codec)
-        parts = [_as_rows(part) for part in (source if isinstance(source, list) else [source])]
-        pieces = await asyncio.gather(*(self._locate(part, worker) for part in parts))
-        ends = [worker, *(piece.holder for piece in pieces if isinstance(piece, _Remote))]
-        return await self._watched(ends, self._put(pieces, worker, to and str(to), codec))
-
-    async def get_async(
-        self, source: Future[Any] | Rows, out: Array | None = None, codec: str | None = None
-    ) -> Array:
-        """Do `get`, on the client's event loop."""
-        codec, rows = self._codec if codec is None else check_codec(codec), _as_rows(source)
-        if not isinstance(rows.source, Future):
-            raise TypeError(f"get takes a Dask future or Rows of one, not {type(rows.source).__name__}")
-        if out is not None and not (isinstance(out, np.ndarray) and out.flags.writeable):
-            raise ValueError("out must be a writable NumPy array")
-        holder = await self._holder(rows.source, None)
-        return await self._watched([holder], self._get(holder, _held(rows), out, codec))
+        return self._start(self._get(source, out, codec, holder))
 
     def seconds(self, nbytes: int, worker: str) -> float:
-        """Return how long so many plain bytes should take to `worker`, if they shrink as the earlier ones did."""
+        """Return how long so many plain bytes should take to `worker`, if they shrink as others did."""
         ratio = self.stats.wire_bytes / self.stats.plain_bytes if self.stats.plain_bytes else 1.0
         return nbytes * max(ratio, 0.05) / self._peer(worker).link.rate
 
@@ -125,41 +117,51 @@ class Transfers:
         if workers := await self._client.scheduler.ncores():
             await hooks.measure(self._client.rpc, max(workers))
 
-    async def _put(
-        self, pieces: list[Source | _Remote], worker: str, to: str | None, codec: str
+    async def _put(self, source: Any, worker: str, to: str | None, codec: str | None) -> Future[Any]:
+        codec, is_tuple = self._codec if codec is None else check_codec(codec), isinstance(source, tuple)
+        arrays = [
+            [await self._locate(_as_rows(part), worker) for part in (one if isinstance(one, list) else [one])]
+            for one in (source if is_tuple else [source])
+        ]
+        ends = [
+            worker,
+            *(piece.holder for pieces in arrays for piece in pieces if isinstance(piece, _Remote)),
+        ]
+        return await self._watched(ends, self._send(arrays, is_tuple, worker, to and str(to), codec))
+
+    async def _get(self, source: Any, out: Array | None, codec: str | None, holder: str | None) -> Array:
+        codec, rows = self._codec if codec is None else check_codec(codec), _as_rows(source)
+        if not isinstance(rows.source, Future):
+            raise TypeError(f"get takes a Dask future or Rows of one, not {type(rows.source).__name__}")
+        if out is not None and not (isinstance(out, np.ndarray) and out.flags.writeable):
+            raise ValueError("out must be a writable NumPy array")
+        holder = holder or await self._holder(rows.source, None)
+        return await self._watched([holder], self._fetch(holder, _held(rows), out, codec))
+
+    async def _send(
+        self, arrays: list[list[Source | _Remote]], is_tuple: bool, worker: str, to: str | None, codec: str
     ) -> Future[Any]:
-        layout = joined([piece.layout for piece in pieces])
+        layouts = [joined([piece.layout for piece in pieces]) for pieces in arrays]
+        wanted = pickle.dumps((layouts, [[*map(_described, pieces)] for pieces in arrays]))
+        following = [piece for pieces in arrays for piece in pieces if isinstance(piece, Source)]
         # It is made first so that, whatever happens, dropping it releases the value.
         future: Future[Any] = Future(f"array-{uuid.uuid4().hex}", self._client)
-        request = {
-            "op": "memferry_put",
-            "key": future.key,
-            "layout": pickle.dumps(layout),
-            "pieces": [
-                (piece.layout.nbytes, *(piece[:2] if isinstance(piece, _Remote) else (None, None)))
-                for piece in pieces
-            ],
-            "to": to,
-            "codec": codec,
-            "client": self._client.id,
-        }
+        request = {"key": future.key, "wanted": wanted, "is_tuple": is_tuple, "to": to, "codec": codec}
         async with pipeline.borrowed(self._client.rpc, worker) as comm:
-            await comm.write(request)
-            for piece in pieces:
-                if isinstance(piece, Source):
-                    await pipeline.send(comm, piece, self._peer(worker), codec, is_device(to), self.stats)
+            await comm.write({"op": "memferry_put", "client": self._client.id, **request})
+            await pipeline.send(comm, following, self._peer(worker), codec, is_device(to), self.stats)
             self.stats.add(pickle.loads((await pipeline.read(comm))["pulled"]))
         if future.status == "pending":
             self._client.futures[future.key].finish()
         return future
 
-    async def _get(self, holder: str, held: Held, out: Array | None, codec: str) -> Array:
+    async def _fetch(self, holder: str, held: Held, out: Array | None, codec: str) -> Array:
         async with pipeline.borrowed(self._client.rpc, holder) as comm:
             shape, dtype = await ask_for(comm, held, self._client.id, codec, False)
             if out is not None and (out.shape, out.dtype) != (shape, dtype):
                 raise ValueError(f"out is {out.dtype} {out.shape}, but the array is {dtype} {shape}")
             array = out if out is not None and out.flags.c_contiguous else np.empty(shape, dtype)
-            await pipeline.receive(comm, flat_bytes(np.asarray(array)), holder, codec, self.stats)
+            await pipeline.receive(comm, [flat_bytes(np.asarray(array))], holder, codec, self.stats)
         if out is None or out is array:
             return array
         await copy(out, array)
@@ -209,6 +211,11 @@ class Transfers:
 
 def _as_rows(source: Any) -> Rows:
     return source if isinstance(source, Rows) else Rows(source)
+
+
+def _described(piece: Source | _Remote) -> Piece:
+    size = piece.layout.nbytes
+    return (size, piece.holder, piece.held) if isinstance(piece, _Remote) else (size, None, None)
 
 
 def _held(rows: Rows) -> Held:

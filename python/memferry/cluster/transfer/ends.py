@@ -48,7 +48,10 @@ def joined(layouts: list[Layout]) -> Layout:
         raise ValueError("there is nothing to send; the list of sources is empty")
     first, *others = layouts
     for other in others:
-        if not (first.shape and other.shape) or (other.shape[1:], other.dtype) != (first.shape[1:], first.dtype):
+        if not (first.shape and other.shape) or (other.shape[1:], other.dtype) != (
+            first.shape[1:],
+            first.dtype,
+        ):
             raise ValueError(
                 f"cannot join the rows of {first.dtype} {first.shape} and {other.dtype} {other.shape}"
             )

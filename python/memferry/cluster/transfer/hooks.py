@@ -16,6 +16,7 @@ from distributed.protocol.compression import Compression, compressions
 from memferry.cluster.transfer.batches import NONE, pack
 from memferry.cluster.transfer.chooser import Chooser
 from memferry.cluster.transfer.link import Link
+from memferry.cluster.transfer.trials import Trials
 from memferry.codec.frames import Frame
 from memferry.device.array import DeviceArray
 
@@ -61,11 +62,10 @@ def _compress(data: Any) -> Any:
     """Return a frame; or `data`, which Dask then sends as it is, since it has not shrunk."""
     plain = np.frombuffer(data, np.uint8)
     # Trials would cost small messages more than they gain, so those share them while they go on shrinking.
-    kept = getattr(_thread, "chooser", None) if len(plain) <= _SMALL else None
-    chooser = kept or Chooser(network, overlapped=False)
-    batch = pack(plain, method) if (method := chooser.choose(plain)).codec != NONE else None
-    _thread.chooser = chooser if batch else None
-    return batch.stored.obj if batch else data
+    trials = (getattr(_thread, "trials", None) if len(plain) <= _SMALL else None) or Trials()
+    method = Chooser(network, trials, overlapped=False).choose(plain)
+    _thread.trials = None if method.codec == NONE else trials
+    return data if method.codec == NONE else pack(plain, method).stored.obj
 
 
 def _decompress(stored: Any) -> memoryview:

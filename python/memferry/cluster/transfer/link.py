@@ -14,7 +14,7 @@ _LEAST_BYTES = 32 << 10
 
 
 class Recent:
-    """The last few values of something that changes, each good for `lifetime` seconds. Any thread may use it."""
+    """The last few values of a measure, each good for `lifetime` seconds. Any thread may use it."""
 
     def __init__(self, lifetime: float) -> None:
         self._lifetime = lifetime
@@ -37,7 +37,7 @@ class Link:
 
     def __init__(self) -> None:
         self.rate = ASSUMED_RATE  # In stored bytes a second.
-        # How many times as long as on a trial the real work takes: more on a busy machine, less with many cores.
+        # The real work's time over a trial's: more on a busy machine, less with many cores.
         self.pack_factor = Recent(5)
         self.unpack_factors: dict[str, Recent] = collections.defaultdict(lambda: Recent(5))
         self._rates = Recent(30)
@@ -46,7 +46,7 @@ class Link:
 
     @property
     def measured(self) -> bool:
-        """Whether `rate` is fresh. If not, send uncompressed batches, so that only the link holds them back."""
+        """Whether `rate` is fresh. If not, send uncompressed batches, which only the link holds back."""
         return len(self._rates.values()) >= 3
 
     @property

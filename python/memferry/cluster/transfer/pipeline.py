@@ -27,13 +27,18 @@ from memferry.cluster.transfer.batches import NONE, Batch, Stats
 from memferry.cluster.transfer.chooser import Chooser
 from memferry.cluster.transfer.ends import TILE, Source, flat_bytes
 from memferry.cluster.transfer.link import Link
+from memferry.cluster.transfer.trials import Trials
 from memferry.device.array import DeviceArray
 from memferry.memory import Array
 
 T = TypeVar("T")
+Room = Array | DeviceArray  # A flat array of bytes, to be filled.
 
-# Batches that may be unanswered. Together they must last for a round trip.
+# Batches that may be unanswered, or more if they are short. Together they must last for a round trip.
 _WINDOW = 4
+_WINDOW_BYTES = 2 << 20
+
+_JUMPS_THE_QUEUE = 64 << 10
 
 # It starts no thread until it is used, and its work is in native code that releases the GIL.
 _threads = concurrent.futures.ThreadPoolExecutor(32, "mf-transfer")
@@ -45,6 +50,12 @@ class Peer:
     def __init__(self) -> None:
         self.link = Link()
         self.turn = asyncio.Lock()
+        self._remote: bool | None = None
+
+    def is_remote(self, comm: Comm) -> bool:
+        if self._remote is None:
+            self._remote = not comm.same_host  # It resolves names.
+        return self._remote
 
 
 def peers() -> Callable[[str], Peer]:
@@ -104,43 +115,55 @@ async def read(comm: Comm) -> dict[str, Any]:
     return message
 
 
-async def send(comm: Comm, source: Source, peer: Peer, codec: str, to_device: bool, stats: Stats) -> None:
-    """Send the bytes of `source`, and return when all have landed."""
-    size = source.layout.nbytes
-    chooser = Chooser(peer.link, codec, item_size=source.layout.width, to_device=to_device)
-    unanswered: collections.deque[tuple[Batch, float]] = collections.deque()
+async def send(
+    comm: Comm, sources: list[Source], peer: Peer, codec: str, to_device: bool, stats: Stats
+) -> None:
+    """Send the bytes of `sources`, and return when all have landed."""
+    size = sum(source.layout.nbytes for source in sources)
+    unanswered: collections.deque[tuple[Batch, Chooser, float]] = collections.deque()
     answered = asyncio.Event()
 
-    async def write_batches() -> None:
-        async with contextlib.AsyncExitStack() as stack:
-            packed = await stack.enter_async_context(contextlib.aclosing(_packed(source, chooser, codec)))
-            left = size
+    async def write_batches(source: Source, chooser: Chooser) -> None:
+        async with contextlib.aclosing(_packed(source, chooser, codec)) as packed:
             async for batch, packing in packed:
-                if left == size and batch.size < size:
-                    await stack.enter_async_context(peer.turn)
-                unanswered.append((batch, start := time.perf_counter()))
-                await _write_batch(comm, batch)
-                chooser.packed(batch, packing + time.perf_counter() - start)
-                left -= batch.size
                 # Until the link is measured batches go uncompressed, so few go ahead.
-                while left and len(unanswered) >= (_WINDOW if peer.link.measured else 2):
+                while _is_full(unanswered) if peer.link.measured else len(unanswered) >= 2:
                     answered.clear()
                     await answered.wait()
+                unanswered.append((batch, chooser, start := time.perf_counter()))
+                await _write_batch(comm, batch)
+                chooser.packed(batch, packing + time.perf_counter() - start)
+
+    async def write_all() -> None:
+        async with peer.turn if size > _JUMPS_THE_QUEUE else contextlib.nullcontext():
+            for position, source in enumerate(sources):
+                trials = _trials(position, source.layout.dtype, source.layout.shape[1:], source.layout.width)
+                await write_batches(source, Chooser(peer.link, trials, codec, to_device=to_device))
 
     async def read_answers() -> None:
         left = size
         while left:
             answer = await read(comm)
-            batch, sent = unanswered.popleft()
+            batch, chooser, sent = unanswered.popleft()
             peer.link.delivered(len(batch.stored), sent, time.perf_counter() - answer["held"])
             chooser.unpacked(batch, answer["unpacking"])
             stats.count(batch)
             left -= batch.size
             answered.set()
 
-    await together(write_batches(), read_answers())
-    if peer.link.measured and not comm.same_host:
+    await together(write_all(), read_answers())
+    if peer.link.measured and peer.is_remote(comm):
         hooks.network.rate = peer.link.rate
+
+
+def _is_full(unanswered: collections.deque[tuple[Batch, Chooser, float]]) -> bool:
+    return len(unanswered) >= _WINDOW and sum(batch.size for batch, _, _ in unanswered) >= _WINDOW_BYTES
+
+
+@functools.lru_cache(256)
+def _trials(position: int, dtype: np.dtype[Any], row: tuple[int, ...], width: int) -> Trials:
+    """The parts of a job come one after another, with like data in the same position."""
+    return Trials(width)
 
 
 async def _packed(source: Source, chooser: Chooser, codec: str) -> AsyncGenerator[tuple[Batch, float]]:
@@ -164,24 +187,25 @@ async def _packed(source: Source, chooser: Chooser, codec: str) -> AsyncGenerato
                 yield batch, time.perf_counter() - start
 
 
-async def receive(comm: Comm, into: Array | DeviceArray, sender: str, codec: str, stats: Stats) -> None:
-    """Fill `into`, a flat array of bytes, with what `send` sends. `sender` is its name in errors."""
-    arrived: asyncio.Queue[tuple[Batch, Array | DeviceArray, float]] = asyncio.Queue()
+async def receive(comm: Comm, rooms: list[Room], sender: str, codec: str, stats: Stats) -> None:
+    """Fill each of `rooms` with the bytes of one source of `send`. `sender` is its name in errors."""
+    arrived: asyncio.Queue[tuple[Batch, Room, int, float]] = asyncio.Queue()
 
     async def read_batches() -> None:
-        done = 0
-        while done < len(into):
-            header = await read(comm)
-            room = into[done : done + header["size"]]
-            if not 0 < header["size"] == len(room) or header["stored"] > 2 * len(room) + 4096:
-                raise FrameError(errno.EBADMSG, f"a batch from {sender} has a damaged header")
-            arrived.put_nowait((await _read_batch(comm, header, room), room, time.perf_counter()))
-            done += len(room)
+        for into in rooms:
+            done = 0
+            while done < len(into):
+                header = await read(comm)
+                room = into[done : done + header["size"]]
+                if not 0 < header["size"] == len(room) or header["stored"] > 2 * len(room) + 4096:
+                    raise FrameError(errno.EBADMSG, f"a batch from {sender} has a damaged header")
+                arrived.put_nowait((await _read_batch(comm, header, room), room, done, time.perf_counter()))
+                done += len(room)
 
     async def land_batches() -> None:
-        done = 0
-        while done < len(into):
-            batch, room, arrival = await arrived.get()
+        left = sum(map(len, rooms))
+        while left:
+            batch, room, at, arrival = await arrived.get()
             start = time.perf_counter()
             try:
                 if batch.stored.obj is room:
@@ -191,13 +215,13 @@ async def receive(comm: Comm, into: Array | DeviceArray, sender: str, codec: str
             except FrameError as error:
                 raise FrameError(
                     errno.EBADMSG,
-                    f"bytes {done} to {done + batch.size} of an array from {sender} arrived damaged: "
+                    f"bytes {at} to {at + batch.size} of an array from {sender} arrived damaged: "
                     f"{error.strerror}; check the network and the memory of both machines",
                 ) from None
             stats.count(batch)
             now = time.perf_counter()
             await comm.write({"held": now - arrival, "unpacking": now - start})
-            done += batch.size
+            left -= batch.size
 
     await together(read_batches(), land_batches())
 
@@ -216,7 +240,7 @@ async def _write_batch(comm: Comm, batch: Batch) -> None:
         stream.write(batch.stored)
 
 
-async def _read_batch(comm: Comm, header: dict[str, Any], room: Array | DeviceArray) -> Batch:
+async def _read_batch(comm: Comm, header: dict[str, Any], room: Room) -> Batch:
     if not isinstance(comm, TCP):
         return Batch(header["codec"], header["size"], memoryview(header["bytes"]), header["sum"])
     if not (header["codec"] == NONE and isinstance(room, np.ndarray)):

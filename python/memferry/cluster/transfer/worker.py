@@ -20,6 +20,8 @@ from memferry.move import copy
 
 # Rows of a value that a worker holds: its key, then `start`, `stop` and `item` as in Rows.
 Held = tuple[Any, int | None, int | None, int | str | None]
+# Part of an array: its bytes, and the worker and the rows to fetch, unless the client sends it.
+Piece = tuple[int, str | None, Held | None]
 
 
 class TransferPlugin(WorkerPlugin):
@@ -50,41 +52,34 @@ class _Service:
         async with _answering(comm):
             source = self._source(held)
             await comm.write({"layout": pickle.dumps(source.layout)})
-            await pipeline.send(comm, source, self._peer(asker), codec, to_device, Stats())
+            await pipeline.send(comm, [source], self._peer(asker), codec, to_device, Stats())
         return Status.dont_reply
 
     async def put(
-        self,
-        comm: Comm,
-        key: str,
-        layout: bytes,
-        pieces: list[tuple[int, str | None, Held | None]],
-        to: str | None,
-        codec: str,
-        client: str,
+        self, comm: Comm, key: str, wanted: bytes, is_tuple: bool, to: str | None, codec: str, client: str
     ) -> Status:
-        """Join `pieces` as the value of `key`. Each is a size, and its holder and rows unless it follows."""
+        """Make the value of `key`. `wanted` has each array's Layout and its list of Piece, pickled."""
         async with _answering(comm):
-            whole: Layout = pickle.loads(layout)
-            array = whole.allocate() if to is None else await pipeline.in_thread(whole.allocate, to)
-            flat, pulled = flat_bytes(array), Stats()
-            following, pulls = [], []
-            for size, holder, held in pieces:
-                room, flat = flat[:size], flat[size:]
-                if holder is None or held is None:
-                    following.append(room)
-                else:
-                    pulls.append(self._pull(holder, held, room, codec, pulled))
+            layouts, pieces = pickle.loads(wanted)
 
-            async def receive_following() -> None:
-                for room in following:
-                    await pipeline.receive(comm, room, "the client", codec, Stats())
+            def allocate() -> list[Array | DeviceArray]:
+                return [layout.allocate(to) for layout in layouts]
 
-            await pipeline.together(receive_following(), *pulls)
+            arrays = allocate() if to is None else await pipeline.in_thread(allocate)
+            following, pulls, pulled = [], [], Stats()
+            for flat, own in zip(map(flat_bytes, arrays), pieces, strict=True):
+                done = 0
+                for size, holder, held in own:
+                    room, done = flat[done : done + size], done + size
+                    if holder is None:
+                        following.append(room)
+                    else:
+                        pulls.append(self._pull(holder, held, room, codec, pulled))
+            await pipeline.together(pipeline.receive(comm, following, "the client", codec, Stats()), *pulls)
             if comm.closed():
                 raise CommClosedError("the client has left")
             # From here on it is as if scattered.
-            sizes = self._worker.update_data({key: array})["nbytes"]
+            sizes = self._worker.update_data({key: tuple(arrays) if is_tuple else arrays[0]})["nbytes"]
             await self._worker.scheduler.update_data(
                 who_has={key: [self._worker.address]}, nbytes=sizes, client=client
             )
@@ -97,18 +92,22 @@ class _Service:
             raise CommClosedError(f"{self._worker.address} no longer holds {key}")
         return Source.of(self._worker.data[key], *rows)
 
-    async def _pull(self, holder: str, held: Held, room: Array | DeviceArray, codec: str, stats: Stats) -> None:
+    async def _pull(
+        self, holder: str, held: Held, room: Array | DeviceArray, codec: str, stats: Stats
+    ) -> None:
         if holder == self._worker.address:
             await pipeline.in_thread(_copy_here, room, self._source(held))
             return
         async with pipeline.borrowed(self._worker.rpc, holder) as comm:
             await ask_for(comm, held, self._worker.address, codec, isinstance(room, DeviceArray))
-            await pipeline.receive(comm, room, holder, codec, stats)
+            await pipeline.receive(comm, [room], holder, codec, stats)
 
 
 async def ask_for(comm: Comm, held: Held, asker: str, codec: str, to_device: bool) -> Layout:
     """Ask a worker for rows that it holds. Their bytes follow, for `pipeline.receive`."""
-    await comm.write({"op": "memferry_get", "held": held, "asker": asker, "codec": codec, "to_device": to_device})
+    await comm.write(
+        {"op": "memferry_get", "held": held, "asker": asker, "codec": codec, "to_device": to_device}
+    )
     layout: Layout = pickle.loads((await pipeline.read(comm))["layout"])
     return layout
 

@@ -90,7 +90,9 @@ def _plans(settings: Settings) -> Iterator[_Plan]:
                 yield from (transfer(kind, "between workers", link, 2) for kind in ("random", "decimals"))
             for name in WORKLOADS:
                 case = f"{name} on {report.counted(workers, 'worker')}, {link.name}"
-                yield _Plan(case, link, workers, "jobs.measure", {"name": name, "size": scaled(link.job_size)})
+                yield _Plan(
+                    case, link, workers, "jobs.measure", {"name": name, "size": scaled(link.job_size)}
+                )
 
 
 class _Testbed:
@@ -105,7 +107,9 @@ class _Testbed:
     def measure(self, plan: _Plan) -> list[Row]:
         try:
             if plan.link.rate and self._network.why_unshaped:
-                return self._skip("on shaped links, but only unshaped on loopback", self._network.why_unshaped)
+                return self._skip(
+                    "on shaped links, but only unshaped on loopback", self._network.why_unshaped
+                )
             for _ in range(self._workers, plan.workers):
                 host = self._network.add_host()
                 self._start(host, "worker", host.address, self._scheduler)

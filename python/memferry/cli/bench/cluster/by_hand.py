@@ -29,18 +29,24 @@ def matmul(client: Client, workers: list[str], a: Array, b: Array) -> Array:
 
 
 def query(client: Client, workers: list[str], *columns: Array) -> Array:
-    parts = (([one[start:stop] for one in columns], None) for start, stop in _bounds(len(columns[0]), workers))
+    parts = (
+        ([one[start:stop] for one in columns], None) for start, stop in _bounds(len(columns[0]), workers)
+    )
     return np.sum(_run(client, workers, _summarize, parts), axis=0)  # type: ignore[no-any-return]
 
 
 def search(client: Client, workers: list[str], text: Array, pattern: Array) -> Array:
-    parts = (([text[start : stop + len(pattern) - 1]], pattern) for start, stop in _bounds(len(text), workers))
+    parts = (
+        ([text[start : stop + len(pattern) - 1]], pattern) for start, stop in _bounds(len(text), workers)
+    )
     return np.sum(_run(client, workers, _count, parts), axis=0)  # type: ignore[no-any-return]
 
 
 def downscale(client: Client, workers: list[str], image: Array) -> Array:
     side = shrinking.FACTOR
-    parts = (([image[start * side : stop * side]], None) for start, stop in _bounds(len(image) // side, workers))
+    parts = (
+        ([image[start * side : stop * side]], None) for start, stop in _bounds(len(image) // side, workers)
+    )
     return np.concatenate(_run(client, workers, _shrink, parts))
 
 
@@ -49,7 +55,9 @@ def _bounds(rows: int, workers: list[str]) -> Iterator[tuple[int, int]]:
     return itertools.pairwise(rows * index // count for index in range(count + 1))
 
 
-def _run(client: Client, workers: list[str], task: Any, parts: Iterable[tuple[list[Array], Any]]) -> list[Array]:
+def _run(
+    client: Client, workers: list[str], task: Any, parts: Iterable[tuple[list[Array], Any]]
+) -> list[Array]:
     futures = [
         client.submit(task, common, *client.scatter(arrays, workers=[worker], hash=False), workers=[worker])
         for (arrays, common), worker in zip(parts, itertools.cycle(workers))
@@ -91,7 +99,9 @@ def _launch(source: str, size: tuple[int, ...], result: Array, *arguments: Any) 
         def passed(value: Any) -> Any:
             if value is result or not isinstance(value, np.ndarray):
                 return output if value is result else value
-            return cl.Buffer(queue.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=value)
+            return cl.Buffer(
+                queue.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=value
+            )
 
         buffers = [*map(passed, arguments)]
         kernel(queue, size, None, *buffers)

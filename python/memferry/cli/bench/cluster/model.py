@@ -34,5 +34,7 @@ def rows(measured: list[Row], rates: Mapping[str, float | None]) -> list[Row]:
             continue
         if work := values.get((f"{found[1]}, unshaped", row.who, "s")):
             time = seconds(row.value * 8e6 / rate / _GOODPUT, work, PARTS_PER_WORKER * int(found[2]))
-            predicted.append(dataclasses.replace(row, value=time, unit="s by the model", spread=0, origin="model"))
+            predicted.append(
+                dataclasses.replace(row, value=time, unit="s by the model", spread=0, origin="model")
+            )
     return predicted

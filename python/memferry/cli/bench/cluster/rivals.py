@@ -14,7 +14,7 @@ from memferry.cli.bench.race import Row
 # Dask's compression setting for each way of running it. memferry's hook stands in for the default, False.
 DASKS = {"Dask": None, "Dask, lz4": "lz4", "memferry, through Dask's hook": False}
 
-# A contender sits out once its runs add up to this for each round. The slow ones are held by the link, and steady.
+# A contender sits out once its runs add up to this for each round. Slow ones are steady, held by the link.
 _SECONDS_PER_ROUND = 0.1
 
 
