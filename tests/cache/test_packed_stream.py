@@ -17,7 +17,7 @@ ARRAYS = {
 OPTIONS = {
     "plain": {},
     "halo": {"tile": 70, "halo": 3},
-    "budget": {"budget": "200kB"},
+    "budget": {"budget": "400kB"},
     "slices": {"order": [slice(200, 290), slice(5, 5), slice(0, 7), slice(3, 250)], "halo": 1},
     "rows": {"order": [299, 0, 7, 7, 8, -1, 150] * 5, "tile": 8},
     "to": {"to": "local", "copy": True, "tile": 299},

@@ -91,18 +91,18 @@ def test_a_packed_cache_holds_more_than_its_capacity(folder):
 def test_an_entry_gives_its_packed_bytes(folder):
     table = keys((100_000, 2))
     cache = mf.Cache("packed", "2MiB")
-    for source in (table, save_cold(folder / "cold.npy", table)):
+    for source in (table, np.load(save_cold(folder / "cold.npy", table), mmap_mode="r")):
         whole, part = cache.access(source).packed(), cache.access(source[777:9000]).packed()
         cache.clear()
         assert np.array_equal(whole, table) and np.array_equal(part, table[777:9000])
         assert whole.stored_size < table.nbytes / 4
     assert cache.access(table[:0]).packed().shape == (0, 2)
-    noise = np.random.default_rng(0).bytes(3 << 20)
+    noise, plain = np.random.default_rng(0).bytes(3 << 20), mf.Cache("local", "2MiB", copy=True)
     for error, words, action in [
         (ValueError, "read-only", lambda: mf.fill(whole)),
         (ValueError, "C-contiguous", cache.access(table.T).packed),
         (MemoryError, "cache holds", cache.access(noise).packed),
-        (ValueError, "not packed", mf.Cache("local", "2MiB", copy=True).access(table).packed),
+        (ValueError, "not packed", plain.access(table).packed),
     ]:
         with pytest.raises(error, match=words):
             action()

@@ -33,7 +33,7 @@ def _report() -> dict[str, Any]:
     persistent, refusals = _persistent_places()
     devices, more_refusals = _devices()
     on_devices = [_core.find_place(device["place"]) for device in devices]
-    places = [*machine.places, *persistent, *on_devices, _core.find_place("file")]
+    places = [*machine.places, *persistent, *on_devices, *map(_core.find_place, ("packed", "file"))]
     fields = ("name", "kind", "capacity", "node", "cpus", "bandwidth", "latency_ns")
     return {
         "threads": machine.threads,

@@ -6,9 +6,10 @@
 
 #include "memferry/move/device.hpp"
 #include "memferry/topology/machine.hpp"
+#include "move/packed/building.hpp"
 #include "move/packed/bytes.hpp"
 #include "move/packed/crossing.hpp"
-#include "move/packed/legs.hpp"
+#include "move/packed/workers.hpp"
 #include "move/router.hpp"
 
 namespace memferry::packed {

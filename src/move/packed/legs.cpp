@@ -7,6 +7,7 @@
 #include "memferry/codec/842.hpp"
 #include "move/device/driver.hpp"
 #include "move/device/watcher.hpp"
+#include "move/packed/building.hpp"
 #include "move/packed/fetch.hpp"
 #include "move/packed/kernels.hpp"
 #include "move/packed/store.hpp"
@@ -30,20 +31,12 @@ Done then(const Done& done, std::function<void()> next) {
   };
 }
 
-// It may build the kernel, and so block.
-std::shared_ptr<const device::Kernel> kernel_on(device::Device& device, bool decodes) {
-  const device::Busy busy;
-  if (device::exiting()) throw Error(ErrorKind::cancelled, "the process is exiting");
-  return decodes ? device.kernel(decoder_source(), "decode842")
-                 : device.kernel(encoder_source(), "encode842");
-}
-
 // One launch, on a queue of its own: a leg has too few chunks to fill a large GPU, so several run at once.
 struct Launch {
   // Call it on a worker.
   void prepare(const Leg& leg) {
     const device::Busy busy;
-    kernel = kernel_on(*leg.device, is_device(*leg.transfer.dst.place));
+    kernel = kernel_for(leg.transfer);
     queue = leg.device->context().make_queue();
   }
 
@@ -227,20 +220,6 @@ struct Collection {
 };
 
 }  // namespace
-
-std::shared_ptr<const std::atomic<bool>> build_kernel_for(const Transfer& transfer) {
-  const auto ended = std::make_shared<std::atomic<bool>>(false);
-  const bool decodes = is_device(*transfer.dst.place);
-  const Result refusal = attempt([&] {
-    start_thread("memferry kernel", [ended, decodes,
-                                     device = device::device_of(decodes ? transfer.dst : transfer.src)] {
-      (void)attempt([&] { (void)kernel_on(*device, decodes); });
-      *ended = true;
-    }).detach();
-  });
-  if (refusal) *ended = true;
-  return ended;
-}
 
 void send_packed(const std::shared_ptr<Leg>& leg, const Done& done) {
   const PackedBytes& bytes = PackedBytes::of(leg->transfer.src);

@@ -1,8 +1,6 @@
 // A leg is some MiB of a copy that cross a device's link compressed. Each call returns at once.
 #pragma once
 
-#include <atomic>
-
 #include "move/device/backend.hpp"
 #include "move/packed/workers.hpp"
 
@@ -20,10 +18,6 @@ struct Leg {
   /// Set before it ends well: the bytes that crossed.
   std::uint64_t crossed = 0;
 };
-
-/// Builds the kernel that legs of `transfer` need, which takes about a second, on a thread of its own.
-/// The flag is set when that has ended. If it fails, so will the first leg, which then has the reason.
-[[nodiscard]] std::shared_ptr<const std::atomic<bool>> build_kernel_for(const Transfer& transfer);
 
 /// From a packed place. Chunks of a codec that the device lacks are decoded first.
 void send_packed(const std::shared_ptr<Leg>& leg, const Done& done);
