@@ -219,6 +219,10 @@ def test_a_cache_gives_the_copy_or_nothing(place, folder):
     assert entry.now() is None and np.array_equal(copy.to_numpy(), array)
 
 
+def test_an_entry_keeps_its_cache_open(place):
+    assert mf.Cache(place).access(np.ones(1 << 21)).wait()[-1].to_numpy() == 1
+
+
 def test_a_caches_policies(place):
     def copier(dst, src):
         return mf.copy(dst, src + 1)

@@ -1,6 +1,6 @@
 """The examples for devices, against plain computations."""
 
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -12,11 +12,14 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture(params=["cl", pytest.param("gpu", marks=pytest.mark.gpu)])
-def run(request):
+def run(request, monkeypatch, capsys):
     def example(name, *arguments, on_gpu):
         place = place_or_skip(request.param)
         pytest.importorskip(on_gpu if request.param == "gpu" else "pyopencl")
-        return subprocess.check_output([sys.executable, EXAMPLES / name, *map(str, arguments), place])
+        # In this process, since starting Python and a driver takes longer than the example.
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments), place])
+        runpy.run_path(str(EXAMPLES / name))
+        return capsys.readouterr().out
 
     return example
 

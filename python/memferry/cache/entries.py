@@ -115,11 +115,11 @@ class Cache:
         return self._core.stats()
 
     def _entry(self, core: _core.Entry, source: Array) -> "Entry":
+        if self._on_device:
+            # A cache that closes cancels its copies, and this entry cannot give the source instead.
+            return _DeviceEntry(core, source, self, self.place)
         # A waiter may have to run the policies for a thread that stalled.
-        cache = self if self._has_policies else None
-        return (
-            _DeviceEntry(core, source, cache, self.place) if self._on_device else Entry(core, source, cache)
-        )
+        return Entry(core, source, self if self._has_policies else None)
 
     def __repr__(self) -> str:
         held, capacity = map(_core.format_size, (self.stats.bytes_held, self.capacity))

@@ -1,7 +1,7 @@
 #include <map>
 
-#include "memory/pages.hpp"
 #include "move/cuda/api.hpp"
+#include "move/device/pages.hpp"
 
 namespace memferry::device::cuda {
 namespace {
@@ -44,20 +44,17 @@ class CudaContext final : public Context {
     cu().cuMemFree(reinterpret_cast<CUdeviceptr>(memory));
   }
 
-  // Unlike cuMemHostAlloc's, pages of our own are on the node that we choose, are huge, and take direct
-  // reads.
   Region pin(const Place& near, std::uint64_t size) override {
-    const std::span pages = map_pages(near, size);
-    const std::shared_ptr<std::byte> mapping(pages.data(), [pages](std::byte*) { unmap_pages(pages); });
+    const std::shared_ptr<std::byte> pages = own_pages(near, size);
     const Current current(context_);
-    check(cu().cuMemHostRegister(pages.data(), size, CU_MEMHOSTREGISTER_PORTABLE),
+    check(cu().cuMemHostRegister(pages.get(), size, CU_MEMHOSTREGISTER_PORTABLE),
           "pin " + format_size(size) + " for " + name_);
-    const std::shared_ptr<std::byte> pinned(pages.data(), [mapping, context = context_](std::byte* start) {
+    const std::shared_ptr<std::byte> pinned(pages.get(), [pages, context = context_](std::byte* start) {
       if (!can_release(Api::cuda)) return;
       const Current again(context);
       cu().cuMemHostUnregister(start);
     });
-    return {&near, pages.data(), 0, size, true, pinned};
+    return {&near, pages.get(), 0, size, true, pinned};
   }
 
   bool pinned_by_program(std::span<const std::byte> bytes) noexcept override {

@@ -1,5 +1,6 @@
 #include <array>
 
+#include "move/device/pages.hpp"
 #include "move/opencl/api.hpp"
 
 namespace memferry::device::opencl {
@@ -25,6 +26,8 @@ class OpenclContext final : public Context {
       : number_(number),
         device_(device),
         largest_buffer_(ask<cl_ulong>(cl().clGetDeviceInfo, device, CL_DEVICE_MAX_MEM_ALLOC_SIZE)),
+        is_cpu_((ask<cl_device_type>(cl().clGetDeviceInfo, device, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU) !=
+                0),
         context_(context_on(device, foreign)),
         chores_(new_queue()) {}
 
@@ -48,21 +51,23 @@ class OpenclContext final : public Context {
 
   void free(void* memory) noexcept override { cl().clReleaseMemObject(static_cast<cl_mem>(memory)); }
 
-  // OpenCL has no call for this, but NVIDIA's and AMD's drivers pin such a buffer, and know it by its
-  // address.
-  Region pin(const Place& /*near*/, std::uint64_t size) override {
-    const std::uint64_t padded = size + page_size();
+  // OpenCL has no call for this, but NVIDIA's and AMD's drivers pin a buffer that they allocate on the host,
+  // and know it by its address. A driver for the CPU would give small pages, which a disk fills at half the
+  // speed.
+  Region pin(const Place& near, std::uint64_t size) override {
+    const std::shared_ptr<std::byte> pages = is_cpu_ ? own_pages(near, size) : nullptr;
+    const std::uint64_t padded = pages ? size : size + page_size();
     require_one_buffer(padded);
     const std::string action = "pin " + format_size(size) + " for " + name();
+    const cl_mem_flags flags = CL_MEM_READ_WRITE | (pages ? CL_MEM_USE_HOST_PTR : CL_MEM_ALLOC_HOST_PTR);
     cl_int code = CL_SUCCESS;
-    const auto buffer = owned(cl().clCreateBuffer(context_.get(), CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR,
-                                                  padded, nullptr, &code),
+    const auto buffer = owned(cl().clCreateBuffer(context_.get(), flags, padded, pages.get(), &code),
                               cl().clReleaseMemObject);
     check(code, action);
     void* mapped = cl().clEnqueueMapBuffer(chores_.get(), buffer.get(), CL_TRUE, CL_MAP_READ | CL_MAP_WRITE,
                                            0, padded, 0, nullptr, nullptr, &code);
     check(code, action);
-    const std::shared_ptr<void> mapping(mapped, [buffer, queue = chores_](void* start) {
+    const std::shared_ptr<void> mapping(mapped, [pages, buffer, queue = chores_](void* start) {
       if (!can_release(Api::opencl)) return;
       cl().clEnqueueUnmapMemObject(queue.get(), buffer.get(), start, 0, nullptr, nullptr);
       cl().clFinish(queue.get());
@@ -133,6 +138,7 @@ class OpenclContext final : public Context {
   const unsigned number_;
   cl_device_id device_;
   const std::uint64_t largest_buffer_;
+  const bool is_cpu_;
   const Shared<cl_context> context_;
   const Shared<cl_command_queue> chores_;  // For calls that block, so that they wait for no copy.
 };
