@@ -1,6 +1,6 @@
 """Fits a linear model on a device to samples in a file of any size, in a new random order for each epoch.
 
-Usage: python device_training.py SAMPLES.npy TARGETS.npy EPOCHS gpu|cl     (gpu needs PyTorch, and cl pyopencl)
+Usage: python device_training.py SAMPLES.npy TARGETS.npy EPOCHS gpu|cl    (gpu needs PyTorch, and cl pyopencl)
 Both files hold float32: a row of features, or a target, for each sample. It prints the weights.
 """
 

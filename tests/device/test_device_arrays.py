@@ -243,7 +243,8 @@ def test_a_fork_gets_an_error_and_an_exit_needs_no_wait(place):
         warnings.simplefilter("ignore", DeprecationWarning)
         there = mf.empty(1 << 24, "u1", place=sys.argv[1])
         if os.fork() == 0:
-            for action in (there.to_numpy, lambda: mf.fill(there).wait(), lambda: mf.empty(1, place=there.place)):
+            uses = there.to_numpy, lambda: mf.fill(there).wait(), lambda: mf.empty(1, place=there.place)
+            for action in uses:
                 try:
                     action()
                 except ValueError as error:

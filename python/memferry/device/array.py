@@ -49,7 +49,7 @@ class Copies:
 
 
 class DeviceArray:
-    """An array in a device's memory, from `empty`, `stream`, a `Cache` or `load_tensors`. It does not compute.
+    """An array on a device, from `empty`, `stream`, a `Cache` or `load_tensors`. It does not compute.
 
     `torch.from_dlpack`, `cupy.from_dlpack` and `to_pyopencl` give arrays that share its bytes and keep them
     alive. Their work starts after the copies that are under way, and ends before the memory is reused.

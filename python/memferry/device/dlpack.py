@@ -56,7 +56,7 @@ def packed_strides(shape: Sequence[int], item_size: int) -> tuple[int, ...]:
 
 
 def hull(shape: Sequence[int], strides: Sequence[int], item_size: int) -> tuple[int, int]:
-    """Return how many of an array's bytes come before its first item, and how many there are with the gaps."""
+    """Return how many of an array's bytes come before its first item, and how many it has with the gaps."""
     if 0 in shape:
         return 0, 0
     reaches = [stride * (length - 1) for length, stride in zip(shape, strides, strict=True)]

@@ -91,7 +91,7 @@ def _on_its_gpu(array: Any) -> contextlib.AbstractContextManager[object]:
 
 def _by_dlpack(array: object) -> End:
     with _on_its_gpu(array):
-        # The producer makes that stream wait for its own. Every producer accepts it, and it is never destroyed.
+        # The producer makes that stream wait for its own. All accept it, and it is never destroyed.
         lent = dlpack.borrow(array, LEGACY_STREAM)
     first = lent.data + lent.offset
     end = _end(
@@ -165,7 +165,7 @@ def _of_pyopencl(array: Any) -> End:
 
 
 def in_turn(ends: Sequence[End], after: Ticket | None, start: Callable[[Ticket], Ticket]) -> Ticket:
-    """Call `start` with a ticket for all that must come before a copy between `ends`, and return the copy's."""
+    """Call `start` with a ticket for all that must precede a copy between `ends`, and return the copy's."""
     ends = [end for end in ends if end.region.size]
     earlier = [after, *(end.earlier_work() for end in ends)]
     ticket = start(_core.when_all([one for one in earlier if one is not None]))

@@ -23,7 +23,7 @@ class DeviceMemory(NamedTuple):
 def devices(kind: str | None = None) -> list[DeviceInfo]:
     """Return the devices of `kind`, "gpu" or "cl", or of both. `memferry probe` says why there are none.
 
-    Listing GPUs does not start CUDA. Listing OpenCL's devices loads its drivers, which a forked child cannot use.
+    It does not start CUDA. It does load OpenCL's drivers, which a forked child then cannot use.
     """
     kinds = ("gpu", "cl") if kind is None else (kind,)
     return [DeviceInfo(*found) for one in kinds for found in _core.list_devices(one)[0]]
@@ -35,5 +35,5 @@ def device_memory(place: str | Place) -> DeviceMemory:
 
 
 def trim_device(place: str | Place) -> None:
-    """Give the driver back the idle device memory and staging buffers, so that other libraries can have them."""
+    """Give the driver back the idle device memory and staging buffers, for other libraries to use."""
     _core.trim_device(_core.find_place(str(place)))

@@ -14,10 +14,8 @@ _INDEX = ".safetensors.index.json"
 
 def find_tensors(path: Path, names: Names) -> dict[str, Stored]:
     """Return the tensors that `names` chooses. With an index, only their shards are opened."""
-    if path.is_dir():
-        index = _index_in(path)
-    else:
-        index = path if path.suffix == ".json" else None
+    named_index = path if path.suffix == ".json" else None
+    index = _index_in(path) if path.is_dir() else named_index
     if index is not None:
         return _by_index(index, names)
     tensors = _merged(path) if path.is_dir() else read_header(path)

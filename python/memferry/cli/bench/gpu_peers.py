@@ -1,4 +1,4 @@
-"""What a program would use on each kind of device without memferry, and the kernel that all contenders run."""
+"""What a program would use on each kind of device without memferry, and the kernel that each one runs."""
 
 import ctypes
 import dataclasses
