@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "codec/records.hpp"
+#include "memferry/memory/file.hpp"
 #include "memferry/move/packed.hpp"
 
 namespace memferry {
@@ -76,7 +77,15 @@ PackedSource::Runs PackedSource::runs_of(std::uint64_t row_count, bool gathers) 
 }
 
 std::uint64_t PackedSource::extra_memory(std::uint64_t row_count, bool gathers) const {
-  return (runs_of(row_count, gathers).count - 1) * kMemoryPerPackedRun;
+  const Runs runs = runs_of(row_count, gathers);
+  const std::uint64_t bookkeeping = (runs.count - 1) * kMemoryPerPackedRun;
+  if (!packed_.frame || File::of(packed_.frame->stored()) == nullptr || packed_.plain.size == 0)
+    return bookkeeping;
+  // The stored bytes of a file are read into memory first.
+  const double share =
+      static_cast<double>(packed_.frame->stored().size) / static_cast<double>(packed_.plain.size);
+  return bookkeeping +
+         static_cast<std::uint64_t>(std::min(share, 1.0) * static_cast<double>(runs.count * runs.size));
 }
 
 std::uint64_t PackedSource::work(std::uint64_t row_count, bool gathers) const {

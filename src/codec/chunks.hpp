@@ -76,7 +76,7 @@ class Scratch {
 
 /// The calling thread's buffers, each with one use. Nothing may park while it holds one.
 struct ThreadScratch {
-  Scratch shuffled, sample, fetched, edges, discarded;
+  Scratch shuffled, sample, lz4, fetched, edges, discarded;
 };
 [[nodiscard]] ThreadScratch& thread_scratch();
 

@@ -43,10 +43,14 @@ std::size_t shrink(Method method, int level, std::byte* stored, Bytes plain) {
     return ZSTD_isError(size) != 0 ? 0 : size;
   }
   const auto* from = reinterpret_cast<const char*>(plain.data());
-  auto* to = reinterpret_cast<char*>(stored);
-  const auto size = static_cast<int>(plain.size());
-  return level >= 2 ? LZ4_compress_HC(from, to, size, size - 1, level)
-                    : LZ4_compress_default(from, to, size, size - 1);
+  const auto size = static_cast<int>(plain.size()), bound = LZ4_compressBound(size);
+  // With room for the worst case, lz4 skips its checks, which saves more than the copy costs.
+  auto* to = reinterpret_cast<char*>(thread_scratch().lz4.take(bound).data());
+  const int made = level >= 2 ? LZ4_compress_HC(from, to, size, bound, level)
+                              : LZ4_compress_default(from, to, size, bound);
+  if (made >= size) return 0;
+  std::memcpy(stored, to, made);
+  return made;
 }
 
 bool expands(Method method, std::span<std::byte> plain, Bytes stored) {
@@ -94,6 +98,10 @@ void encode_group_842(const Codec& codec, std::span<std::byte> stored, Bytes pla
 
 Error damaged_chunk(std::string_view source, const Decoding& chunk, std::string_view fault) {
   return damaged(source, "chunk " + std::to_string(chunk.number) + " " + std::string(fault));
+}
+
+void require_match(std::string_view source, const Decoding& chunk) {
+  if (!chunk.packing.matches(chunk.stored)) throw damaged_chunk(source, chunk, "fails its checksum");
 }
 
 // 842 chunks that wait to be decoded together.
@@ -248,17 +256,22 @@ void decode(std::span<const Decoding> chunks, std::string_view source) {
     const Packing& packing = chunk.packing;
     if (!is_possible(packing) || chunk.plain.size() != packing.plain_size)
       throw damaged_chunk(source, chunk, "has an impossible size or method");
-    if (!packing.matches(chunk.stored)) throw damaged_chunk(source, chunk, "fails its checksum");
     if (packing.method == Method::ibm842) {
+      require_match(source, chunk);
       // decode842 would take it, but a device would not.
       if (x842::has_nx_header(chunk.stored)) throw damaged_chunk(source, chunk, "is not a bare 842 stream");
       waiting.add(chunk);
     } else if (packing.method == Method::raw) {
+      require_match(source, chunk);
       std::memcpy(chunk.plain.data(), chunk.stored.data(), chunk.stored.size());
     } else {
       const auto out =
           packing.shuffle != 0 ? thread_scratch().shuffled.take(packing.plain_size) : chunk.plain;
-      if (!expands(packing.method, out, chunk.stored))
+      // The libraries are safe on any input, and leave it in the CPU's cache, where it hashes twice as fast.
+      const bool expanded =
+          chunk.stored.size() == packing.stored_size && expands(packing.method, out, chunk.stored);
+      require_match(source, chunk);
+      if (!expanded)
         throw damaged_chunk(source, chunk, "does not decode as " + std::string(name_of(packing.method)));
       if (packing.shuffle != 0) unshuffle(chunk.plain.data(), out, packing.shuffle);
     }

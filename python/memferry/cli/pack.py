@@ -66,12 +66,21 @@ def _block_size(how: Manner) -> int:
 
 
 @contextlib.contextmanager
-def _transfer(source: str, target: str, how: Manner) -> Iterator[tuple[BinaryIO, BinaryIO]]:
-    for ending in (signal.SIGTERM, signal.SIGHUP):
+def _unwinding_on(ending: signal.Signals) -> Iterator[None]:
+    """Let a signal that would kill the process at once remove the unfinished output first."""
+    with contextlib.ExitStack() as exits:
         if signal.getsignal(ending) is signal.SIG_DFL:
             signal.signal(ending, lambda number, _: sys.exit(128 + number))
+            exits.callback(signal.signal, ending, signal.SIG_DFL)
+        yield
+
+
+@contextlib.contextmanager
+def _transfer(source: str, target: str, how: Manner) -> Iterator[tuple[BinaryIO, BinaryIO]]:
     shown = not how.quiet and os.isatty(2) and not (target == STANDARD and os.isatty(1))
     with (
+        _unwinding_on(signal.SIGTERM),
+        _unwinding_on(signal.SIGHUP),
         ends.reading(source) as reader,
         ends.writing(target, reader, how.force) as writer,
         _progress(reader) if shown else contextlib.nullcontext(),

@@ -22,11 +22,13 @@ BLOCK = 4 << 20
 
 
 @overload
-def open(file: StrPath | BinaryIO, mode: Literal["rb"] = "rb", *, threads: int | None = None) -> BinaryIO: ...
+def open(  # noqa: A001
+    file: StrPath | BinaryIO, mode: Literal["rb"] = "rb", *, threads: int | None = None
+) -> BinaryIO: ...
 
 
 @overload
-def open(
+def open(  # noqa: A001
     file: StrPath | BinaryIO,
     mode: Literal["wb"],
     codec: str = "auto",
