@@ -246,6 +246,8 @@ def test_a_bare_stream_needs_no_exact_limit(plain):
 def test_ctrl_c_ends_a_long_call_and_a_forked_child_has_threads():
     run_python("""
         import signal, threading
+        # A job in the background starts with SIGINT ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         data = np.random.default_rng(0).integers(0, 4, 1 << 20, np.uint8)
         frame = mf.codec.compress(data, threads=2)
         if (child := os.fork()) == 0:
