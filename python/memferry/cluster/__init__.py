@@ -1,8 +1,9 @@
 """Jobs over many machines, on Dask.
 
-`job` says what to compute. `chain` runs it stage by stage, and `plan` cuts each stage into parts. `dispatcher`
-gives a part to the device that `placement` picks among those of `members`, and `stage` sends it there. On the
-worker, `launch` runs one of the `kernels`. `results` joins what comes back. Arrays move through `transfer`.
+`job` says what to compute. `chain` runs it stage by stage, and `plan` cuts each stage into parts.
+`dispatcher` gives a part to the device that `placement` picks among those of `members`, and `stage` sends
+it there. On the worker, `launch` runs one of the `kernels`. `results` joins what comes back. Arrays move
+through `transfer`.
 """
 
 import importlib

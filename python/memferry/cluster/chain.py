@@ -4,17 +4,15 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
-import functools
 import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from memferry.cluster import launch
+from memferry.cluster import shared
 from memferry.cluster.dispatcher import Dispatcher
 from memferry.cluster.job import Files, Input, Job, JobResult
-from memferry.cluster.members import on_dask
 from memferry.cluster.plan import Plan, Shared, Stored
 from memferry.cluster.results import Results
 from memferry.cluster.run import RemoteArray, Run
@@ -70,7 +68,7 @@ class Chain:
         inputs, listed = {}, {}
         for key, value in job.arguments.items():
             if isinstance(value, Files):
-                listed[key] = await self._ask_a_worker(launch.sizes_of, value.sources)
+                listed[key] = await self._ask_a_worker(shared.sizes_of, value.sources)
             elif isinstance(value, Input):
                 inputs[key] = dataclasses.replace(value, source=await self._open(value))
         slots = sum(device.width for device in self._dispatcher.suitable(job.is_python, job.device))
@@ -81,11 +79,11 @@ class Chain:
         source = argument.source
         if argument.shared:
             path = os.fspath(source)
-            return Shared(path, *await self._ask_a_worker(launch.layout_of, path))
+            return Shared(path, *await self._ask_a_worker(shared.layout_of, path))
         if isinstance(source, Job | JobResult):
             source = self._result_of(source)
         elif isinstance(source, str | os.PathLike):
-            source = launch.open_array(os.path.expanduser(source))
+            source = shared.open_array(source)
         if isinstance(source, RemoteArray):
             if source._run != self._fetch:
                 raise ValueError("the array is on the workers of another Cluster; copy it with to_numpy()")
@@ -109,22 +107,8 @@ class Chain:
             raise ValueError(f"an argument names result {item} of a job that has {len(results)}")
         return results[item or 0]
 
-    async def _ask_a_worker(self, function: Callable[[Any], Any], argument: object) -> Any:
-        client, members = self._dispatcher.link.client, self._dispatcher.members
-        fit = sorted(members.running - members.unfit.keys()) or None
-        # Within a partial, so that Dask does not search the argument for its own keys.
-        future = client.submit(
-            functools.partial(function, argument), pure=False, workers=fit, allow_other_workers=True
-        )
-        try:
-            async with asyncio.timeout(self._dispatcher.patience) as limit:
-                return await on_dask(client, future.result)
-        except TimeoutError:
-            if limit.expired():
-                raise TimeoutError(
-                    f"no worker was free to look at the job's files in {self._dispatcher.patience:g} s"
-                ) from None
-            raise
+    async def _ask_a_worker(self, question: Callable[[Any], Any], argument: object) -> Any:
+        return await self._dispatcher.members.ask_one(question, argument, self._dispatcher.patience)
 
 
 def _earlier(job: Job) -> list[Job]:

@@ -6,12 +6,12 @@ import concurrent.futures
 import contextlib
 import math
 import threading
+import traceback
 import warnings
 from collections.abc import Coroutine
 from typing import Any, Self, TypeVar, get_args
 
 from distributed import Client, Security
-from distributed.comm.core import FatalCommClosedError
 from distributed.versions import VersionMismatchWarning
 
 from memferry.base import at_least
@@ -23,6 +23,7 @@ from memferry.cluster.job import Job
 from memferry.cluster.run import Run
 from memferry.cluster.stage import Link
 from memferry.cluster.transfer import Transfers, compress_dask
+from memferry.cluster.transfer.chooser import check_codec
 
 _Result = TypeVar("_Result")
 
@@ -56,6 +57,7 @@ def connect(
         raise ValueError("timeout and patience must be more than 0 seconds")
     if address is not None and local_options:
         raise TypeError(f"{', '.join(local_options)} is for local workers, and no option of a connection")
+    check_codec(codec)
     if workers is not None:
         at_least(0, workers, "workers")
     with contextlib.ExitStack() as owned:
@@ -84,18 +86,16 @@ def client_of(address: Any, security: Security | None, timeout: float) -> Client
     """Return a new Client, or raise ConnectionError within about `timeout` seconds."""
     if isinstance(address, str):
         address = servers.checked_address(address, security or Security())
+        servers.require_scheduler(address, security or Security(), "client", timeout)
     elif not hasattr(address, "scheduler_address"):
         raise TypeError(f"expected an address, a Client or a Dask cluster, not {type(address).__name__}")
     compress_dask()
-    try:
-        with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning):  # Ours is an error.
-            return Client(address, security=security, timeout=timeout)
-    except (OSError, FatalCommClosedError) as error:
-        raise servers.unreachable(address, timeout, error) from None
+    with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning):  # Ours is an error.
+        return Client(address, security=security, timeout=timeout)
 
 
 class Cluster:
-    """Runs jobs; see `connect`. Any thread may use it. Closing it cancels its jobs, and ends what it started."""
+    """Runs jobs for any thread; see `connect`. Closing it cancels its jobs, and ends what it started."""
 
     def __init__(
         self, client: Client, *, order: Order = "fifo", codec: str = "auto", patience: float = 60
@@ -191,6 +191,7 @@ class Cluster:
             try:
                 outcome = await Chain(self._dispatcher, run, self.run).outcome(job, keep=keep)
             except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # They would keep arrays on the workers.
                 await asyncio.to_thread(run.set_exception, error)
             else:
                 await asyncio.to_thread(run.set_result, outcome)

@@ -19,7 +19,7 @@ from memferry.cluster import placement
 from memferry.cluster.devices import HOST, Device
 from memferry.cluster.job import Part, Preference
 from memferry.cluster.launch import Report
-from memferry.cluster.members import Members
+from memferry.cluster.members import TICK, Members
 from memferry.cluster.placement import Bid
 from memferry.cluster.plan import Plan
 from memferry.cluster.run import Finished
@@ -28,21 +28,30 @@ from memferry.cluster.transfer import WorkerLost
 
 Order = Literal["fifo", "round-robin"]
 
-_TICK = 0.2  # Seconds between looks at the scheduler's workers, while there is work.
 _MOST_LOSSES = 4  # Of one part. More, and its kernel is taken to be the cause.
 
 
 @dataclasses.dataclass
 class _Lane:
-    """A device's attempts. Their inputs are sent in turn, so that the first can start while the next arrives."""
+    """A device's attempts. Their inputs go in turn, so that one can start while the next arrives."""
 
     attempts: set[Attempt] = dataclasses.field(default_factory=set)
     in_turn: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
     strikes: int = 0
     rests_until: float = 0
 
-    def ahead(self) -> list[Attempt]:
-        return [attempt for attempt in self.attempts if not attempt.computed]
+    def has_room(self, width: int, one_ahead: bool) -> bool:
+        """While `width` parts run, as many may be going back, and perhaps one arriving."""
+        most = width + one_ahead
+        return len(self._dues()) < most and len(self.attempts) < most + width
+
+    def backlog(self, width: int, now: float) -> float:
+        """Return the seconds until it could start another. An overdue part is taken to need as long again."""
+        ends = sorted(abs(due - now) for due in self._dues())
+        return ends[-width] if len(ends) >= width else 0
+
+    def _dues(self) -> list[float]:
+        return [attempt.due for attempt in self.attempts if not attempt.computed]
 
 
 class Dispatcher:
@@ -58,7 +67,7 @@ class Dispatcher:
         self._watcher: asyncio.Task[None] | None = None
 
     async def execute(self, stage: Stage) -> None:
-        """Return when all the stage's parts are done. Each round first restores what earlier stages have lost."""
+        """Return when the stage's parts are done. Each round first restores what earlier stages lost."""
         try:
             while stage.left:
                 await self._restore_inputs(stage)
@@ -98,7 +107,7 @@ class Dispatcher:
     async def _watch(self) -> None:
         try:
             while self._stages:
-                await asyncio.sleep(_TICK)
+                await asyncio.sleep(TICK)
                 await self.members.refresh()
                 self._interrupt_the_lost()
                 self._dispatch()
@@ -132,79 +141,65 @@ class Dispatcher:
                 _end(stage, error)
 
     def _start_a_part(self, stage: Stage) -> bool:
+        """The second tier. Return whether a part has left the stage's queue."""
         plan, now = stage.plan, time.monotonic()
-        devices = self._serving(stage, now)
+        suitable = self.suitable(plan.is_python, plan.preference)
+        running = {device for device in suitable if device.worker in self.members.running}
+        if running or stage.attempts:
+            stage.last_served = now
+        else:
+            self._go_on_waiting(stage, now, paused=bool(suitable))
+        ready = {device for device in running if self._lanes[device].rests_until <= now}
+        # Among unlike devices, one gets a part ahead only once its speed is known.
+        alike = len({(device.kind, device.model) for device in ready}) == 1
         measured = self._speeds.paces(plan.digest)
-        # Among unlike devices, one gets parts ahead only once its speed is known.
-        alike = len({(device.kind, device.model) for device in devices}) == 1
-        free = {one for one in devices if self._has_room(one, ahead=alike or one in measured, now=now)}
+        free = {one for one in ready if self._lanes[one].has_room(one.width, alike or one in measured)}
         if not free:
             return False
         part = _next_part(stage, {device.worker for device in free})
-        if stage.sources and stage.missing(part):
-            stage.waiting.remove(part)  # For the next round.
-            return True
-        devices = _large_enough(plan, part, devices)
-        size = sum(plan.arrays_bytes(part))
-        bids = [
-            Bid(
-                device,
-                device in free and (len(self._lanes[device].attempts) + 1) * size <= device.memory,
-                # An overdue part is taken to need as long again.
-                max((abs(attempt.due - now) for attempt in self._lanes[device].ahead()), default=0)
-                if len(self._lanes[device].ahead()) >= device.width
-                else 0,
-                self.link.transfers.seconds(moving, device.worker) if moving else 0,
-                computing,
+        if not stage.missing(part):  # Or else it is for the next round.
+            devices = [device for device in _large_enough(plan, part, suitable) if device in ready]
+            bid = placement.choose(
+                self._bids(stage, part, devices, free), len(stage.waiting), plan.preference
             )
-            for device, moving, computing in zip(
-                devices,
-                stage.bytes_to_move(part, (device.worker for device in devices)),
-                self._speeds.seconds(plan.digest, devices, plan.work(part), plan.preference),
-                strict=True,
-            )
-        ]
-        if (bid := placement.choose(bids, len(stage.waiting), plan.preference)) is None:
-            return False
+            if bid is None:
+                return False
+            self._start(Attempt(stage, part, bid.device, now + bid.finish))
         stage.waiting.remove(part)
-        stage.run._take_turn()
-        attempt = Attempt(stage, part, bid.device, now + bid.finish)
-        attempt.task = asyncio.create_task(self._try(attempt))
-        attempt.task.add_done_callback(lambda _: self._settle(attempt))
-        stage.attempts.add(attempt)
-        self._lanes[bid.device].attempts.add(attempt)
         return True
 
-    def _serving(self, stage: Stage, now: float) -> list[Device]:
-        """Return the devices that can take the stage's parts now. Raises if there has been none for too long."""
-        plan, members = stage.plan, self.members
-        suitable = self.suitable(plan.is_python, plan.preference)
-        if serving := [device for device in suitable if device.worker in members.running]:
-            stage.last_served = now
-            return serving
-        wanted = (
-            "a worker"
-            if plan.is_python
-            else f"an OpenCL {plan.preference.upper() if plan.preference in ('cpu', 'gpu') else 'device'}"
-        )
-        if stage.last_served is None and not suitable and members.devices and members.settled:
-            raise ValueError(
-                f"the job needs {wanted}, but the cluster has only {_listed(members.all_devices())}"
-            )
-        if stage.last_served is None or stage.attempts:
+    def _go_on_waiting(self, stage: Stage, now: float, *, paused: bool) -> None:
+        """Raise if the workers that are there cannot serve a new stage, or if none has come for too long."""
+        kind = {"cpu": "CPU", "gpu": "GPU"}.get(stage.plan.preference, "device")
+        wanted = "a worker" if stage.plan.is_python else f"an OpenCL {kind}"
+        if stage.last_served is None:
+            if (found := self.members.all_devices()) and self.members.settled and not paused:
+                raise ValueError(f"the job needs {wanted}, but the cluster has only {_listed(found)}")
             stage.last_served = now
         if now - stage.last_served > self.patience:
-            cause = "all have paused, short of memory" if suitable else "start one with `memferry worker`"
+            cause = "all have paused, short of memory" if paused else "start one with `memferry worker`"
             raise TimeoutError(f"the job has waited {self.patience:g} s for {wanted}; {cause}")
-        return []
 
-    def _has_room(self, device: Device, *, ahead: bool, now: float) -> bool:
-        """While parts run, one more may be arriving, and as many may be going back."""
-        lane = self._lanes[device]
-        most = device.width + ahead
-        return (
-            now >= lane.rests_until and len(lane.ahead()) < most and len(lane.attempts) < most + device.width
-        )
+    def _bids(self, stage: Stage, part: Part, devices: list[Device], free: set[Device]) -> list[Bid]:
+        plan, now, bids = stage.plan, time.monotonic(), []
+        size = sum(plan.arrays_bytes(part))
+        to_move = stage.bytes_to_move(part, (device.worker for device in devices))
+        computing = self._speeds.seconds(plan.digest, devices, plan.work(part), plan.preference)
+        for device, count, seconds in zip(devices, to_move, computing, strict=True):
+            lane = self._lanes[device]
+            fits = (len(lane.attempts) + 1) * size <= device.memory
+            moving = self.link.transfers.seconds(count, device.worker)
+            bids.append(
+                Bid(device, device in free and fits, lane.backlog(device.width, now), moving, seconds)
+            )
+        return bids
+
+    def _start(self, attempt: Attempt) -> None:
+        attempt.stage.run._take_turn()
+        attempt.task = asyncio.create_task(self._try(attempt))
+        attempt.task.add_done_callback(lambda _: self._settle(attempt))
+        attempt.stage.attempts.add(attempt)
+        self._lanes[attempt.device].attempts.add(attempt)
 
     async def _try(self, attempt: Attempt) -> None:
         stage, device = attempt.stage, attempt.device
@@ -242,6 +237,8 @@ class Dispatcher:
         error = (
             WorkerLost(f"{device.worker} is gone") if attempt.task.cancelled() else attempt.task.exception()
         )
+        # Without these cycles, what the part left on its worker is freed now.
+        del attempt.task
         attempt.watched.clear()
         if stage.round.done():
             pass
@@ -250,16 +247,14 @@ class Dispatcher:
             stage.left.remove(part.index)
             stage.advanced(len(stage.left))
         elif not isinstance(error, WorkerLost | KilledWorker | concurrent.futures.CancelledError):
-            error.add_note(
-                f"in part {part.index}, rows {part.start} to {part.stop}, on {device.place} of {device.worker}"
-            )
+            error.add_note(f"in rows {part.start} to {part.stop}, on {device.place} of {device.worker}")
             _end(stage, error)
         elif stage.losses[part.index] + 1 == _MOST_LOSSES:
             cause = "its kernel may crash them or exhaust their memory, or they cannot be reached"
             _end(stage, OSError(f"part {part.index} lost its worker {_MOST_LOSSES} times: {cause} ({error})"))
         else:
             # The scheduler may not know yet, and the part must not go straight back there.
-            lane.rests_until = time.monotonic() + 2 * _TICK * 2 ** min(lane.strikes, 6)
+            lane.rests_until = time.monotonic() + 2 * TICK * 2 ** min(lane.strikes, 6)
             lane.strikes += 1
             stage.losses[part.index] += 1
             stage.forget_wholes(device.worker)
@@ -292,9 +287,9 @@ def _large_enough(plan: Plan, part: Part, devices: list[Device]) -> list[Device]
         return fitting
     best = max(devices, key=lambda device: device.memory)
     raise MemoryError(
-        f"part {part.index} needs {format_size(total)}, with {format_size(largest)} in one array, but the largest "
-        f"device ({best.model}) has {format_size(best.memory)}, with {format_size(best.largest_array)} in one; "
-        "give more parts=, or smaller whole() arrays"
+        f"part {part.index} needs {format_size(total)}, with {format_size(largest)} in one array, but the "
+        f"largest device ({best.model}) has {format_size(best.memory)}, with "
+        f"{format_size(best.largest_array)} in one; give more parts=, or smaller whole() arrays"
     )
 
 

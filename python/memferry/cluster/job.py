@@ -19,7 +19,7 @@ WorkItems = int | Sequence[int]
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """One run of the kernel: rows `start` to `stop` of the split arrays, with `before` and `after` of halo."""
+    """Rows `start` to `stop` of the split arrays, with `before` and `after` more rows of halo."""
 
     index: int
     start: int

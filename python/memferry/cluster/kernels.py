@@ -140,7 +140,7 @@ def _queue(place: str) -> Any:
 
 @functools.lru_cache(_MOST_BUILT)
 def _built(source: str, entry: str | None, options: str, place: str) -> tuple[Any, dict[str, str]]:
-    """Return the kernel and its parameters' types. A part holds its device, so no two use the kernel at once."""
+    """Return the kernel and its parameters' types. A part holds its device, so it has the kernel alone."""
     import pyopencl as cl
 
     context = _queue(place).context
@@ -148,7 +148,8 @@ def _built(source: str, entry: str | None, options: str, place: str) -> tuple[An
         # A binary from pyopencl's cache would not name its parameters.
         program = cl.Program(context, source).build(f"-cl-kernel-arg-info {options}", cache_dir=False)
     except cl.Error as error:
-        raise ValueError(f"the kernel does not compile for {context.devices[0].name}:\n{error}") from None
+        log = re.sub(r"(?s)\A.*?Build on <.*?>:\s*|\s*\(options: .*", "", str(error))
+        raise ValueError(f"the kernel does not compile for {context.devices[0].name}:\n{log}") from None
     kernels = {kernel.function_name: kernel for kernel in program.all_kernels()}
     if entry is None and len(kernels) == 1:
         (entry,) = kernels

@@ -1,7 +1,6 @@
 """The worker's side: one part's arguments are made ready, and the kernel runs on them."""
 
 import dataclasses
-import os
 import pickle
 from typing import Any
 
@@ -9,13 +8,11 @@ import numpy as np
 from distributed import get_worker
 
 import memferry
-from memferry.base import StrPath
 from memferry.cluster.devices import HOST
 from memferry.cluster.job import Key, Part
 from memferry.cluster.kernels import Kernel
+from memferry.cluster.shared import open_array
 from memferry.cluster.transfer import on_device, on_host
-from memferry.codec.frames import Frame, is_frame_file
-from memferry.memory import Array, map_npy
 
 Layout = tuple[tuple[int, ...], np.dtype[Any]]
 
@@ -80,7 +77,13 @@ def run_part(pickled: bytes, *sent: object) -> object:
     kernel, arguments = pickle.loads(order.recipe)
     for name, slot in order.slots.items():
         arguments[name] = _ready(slot, sent, order.place, written=name in order.results)
-    value, seconds = kernel.run(arguments, order.part, order.place, order.size)
+    try:
+        value, seconds = kernel.run(arguments, order.part, order.place, order.size)
+    except Exception as error:
+        # One of pyopencl's cannot be pickled, and Dask would then send a bare Exception.
+        if error.__suppress_context__:
+            error.__context__ = None
+        raise
 
     if order.results:
         value = tuple(
@@ -91,28 +94,13 @@ def run_part(pickled: bytes, *sent: object) -> object:
     layouts = None
     if order.results or (arrays and all(map(_has_plain_rows, arrays))):
         # Dask can spill host memory when it runs short, but knows nothing of a device's.
-        value = tuple(map(on_host, arrays)) if order.keep or True else arrays
+        value = tuple(map(on_host, arrays)) if order.keep else arrays
         layouts = [(array.shape, array.dtype) for array in arrays]
     worker = get_worker()
     worker.log_event(
         order.topic, (order.key, pickle.dumps(Report(worker.address, seconds, layouts, is_tuple)))
     )
     return value
-
-
-def open_array(path: StrPath) -> Array | Frame:
-    return Frame(path) if is_frame_file(path) else map_npy(path, write=False)
-
-
-def layout_of(path: str) -> Layout:
-    array = open_array(path)
-    return array.shape, array.dtype
-
-
-def sizes_of(sources: tuple[str, ...]) -> list[tuple[str, int]]:
-    from memferry.query.sources import find_files
-
-    return [(path, os.path.getsize(path)) for path in find_files(sources)]
 
 
 def _has_plain_rows(value: object) -> bool:

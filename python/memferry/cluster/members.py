@@ -1,6 +1,7 @@
 """The workers that are there now, and their devices."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -8,6 +9,8 @@ from distributed import Client
 
 from memferry.cluster import devices
 from memferry.cluster.devices import Device
+
+TICK = 0.2  # Seconds between looks at the scheduler's workers, while there is work.
 
 _Result = TypeVar("_Result")
 
@@ -59,6 +62,29 @@ class Members:
         if self._asking:
             await asyncio.wait(self._asking.values(), timeout=timeout)
 
+    async def ask_one(self, question: Callable[[Any], Any], argument: object, patience: float) -> Any:
+        """Return any worker's answer. It is no task, so it does not wait behind the parts of other jobs."""
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline:
+            if worker := min(self.devices.keys() - self.unfit.keys(), default=None):
+                try:
+                    return await self._run(worker, question, argument)
+                except OSError:
+                    await self.refresh()
+                    if worker in self.present:
+                        raise
+            else:
+                await asyncio.sleep(TICK)
+                await self.refresh()
+        raise TimeoutError(
+            f"the job has waited {patience:g} s for a worker; start one with `memferry worker`"
+        )
+
+    async def _run(self, worker: str, function: Callable[..., Any], *arguments: object) -> Any:
+        client = self._client
+        answers: Any = await on_dask(client, lambda: client.run(function, *arguments, workers=[worker]))
+        return answers[worker]
+
     async def _listed(self) -> tuple[dict[str, int], dict[str, int]]:
         client = self._client
         scheduler, asking = client.scheduler, None
@@ -78,10 +104,8 @@ class Members:
 
     async def _ask(self, worker: str) -> None:
         try:
-            answers: Any = await on_dask(
-                self._client, lambda: self._client.run(devices.describe, workers=[worker])
-            )
-            problem = devices.mismatch(answers[worker]["versions"])
+            answer = await self._run(worker, devices.describe)
+            problem = devices.mismatch(answer["versions"])
         except OSError:  # It has just left, or the next refresh asks again.
             return
         except Exception as error:
@@ -92,5 +116,5 @@ class Members:
             self.unfit[worker] = problem
             self.devices[worker] = [Device(worker, devices.HOST, "cpu", "Python", 0, 0, problem=problem)]
         else:
-            self.devices[worker] = [Device(**fields) for fields in answers[worker]["devices"]]
+            self.devices[worker] = [Device(**fields) for fields in answer["devices"]]
         self._changed()

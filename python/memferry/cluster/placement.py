@@ -1,4 +1,4 @@
-"""The second tier of scheduling: which device takes a part, by preference, speed and the cost of moving data."""
+"""The second tier of scheduling: which device takes a part, by preference, speed and its data's way."""
 
 import dataclasses
 import math
@@ -47,7 +47,7 @@ class Speeds:
     def seconds(
         self, kernel: bytes, devices: Sequence[Device], work: int, preference: Preference
     ) -> list[float]:
-        """Return how long `work` should take on each device. One not yet measured is taken to be like the others."""
+        """Return how long `work` should take on each device. An unmeasured one counts as average."""
         paces = self.paces(kernel)
         usual = statistics.fmean(paces.values()) * work if paces else _UNMEASURED
         guesses = {True: usual, False: usual * _UNPREFERRED}
@@ -81,7 +81,7 @@ class Bid:
 def choose(bids: Sequence[Bid], waiting: int, preference: Preference) -> Bid | None:
     """Return the free device that would finish the part first, with the preferred kind before the other.
 
-    Return None if the busy ones would finish all `waiting` parts sooner, so that no job ends on a slow device.
+    Return None if busy ones would finish all `waiting` parts sooner, so that no job ends on a slow one.
     """
     for preferred in (True, False):
         free = [bid for bid in bids if bid.free and is_preferred(bid.device, preference) == preferred]

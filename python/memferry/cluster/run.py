@@ -51,9 +51,9 @@ class Run(concurrent.futures.Future[Any]):
 
 
 class RemoteArray(Splittable):
-    """A result whose rows stay on the workers until this is dropped. Other jobs take it as they take an array.
+    """A result whose rows stay on the workers until this is dropped. Other jobs take it as an array.
 
-    Rows that a worker takes with it are computed again from the job's inputs, which must not change meanwhile.
+    Rows that are lost with a worker are computed again from the job's inputs, which must not change.
     """
 
     def __init__(self, stored: Stored, run: Callable[[Job], Any]) -> None:

@@ -15,11 +15,13 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import dask
 from distributed import LocalCluster, Nanny, Security
-from distributed.comm.addressing import get_address_host, parse_address
+from distributed.comm import connect, get_address_host, parse_address
+from distributed.core import send_recv
 
 from memferry import _core
 from memferry.cluster import devices
@@ -143,6 +145,7 @@ def serve_worker(
             f"a worker listens on loopback, where the scheduler at {address} cannot reach it; "
             "give --host, with an address of this machine on a network that you trust"
         )
+    require_scheduler(address, security, "worker", timeout)
     compress_dask()
 
     async def serve() -> None:
@@ -157,10 +160,6 @@ def serve_worker(
             security=security,
             silence_logs=logging.WARNING,
         )
-        try:
-            await asyncio.wait_for(nanny.scheduler.identity(n_workers=0), timeout)
-        except OSError as error:
-            raise unreachable(address, timeout, error) from None
         try:
             await nanny
         except RuntimeError as error:
@@ -177,12 +176,29 @@ def serve_worker(
     asyncio.run(serve())
 
 
-def unreachable(address: str, timeout: float, error: BaseException) -> ConnectionError:
-    cause = str(error.__cause__ or error).rpartition(">: ")[2]
-    return ConnectionError(
-        f"no scheduler answered at {address} within {timeout:g} s{f' ({cause})' if cause else ''}; "
-        "check the address, and that both ends have the same TLS settings"
-    )
+def require_scheduler(address: str, security: Security, role: str, timeout: float) -> None:
+    """Raise ConnectionError unless one answers in time. Dask would wait for ever on a port that is silent."""
+
+    async def ask() -> Any:
+        # Dask's own limit comes first where it holds, since its error has the cause.
+        async with asyncio.timeout(timeout + 0.5):
+            comm = await connect(address, timeout, **security.get_connection_args(role))
+            try:
+                return await send_recv(comm, op="identity")
+            finally:
+                comm.abort()
+
+    try:
+        with ThreadPoolExecutor(1) as thread:  # A notebook's own thread has a loop already.
+            answered = thread.submit(asyncio.run, ask()).result()["type"]
+    except Exception as error:
+        cause = str(error.__cause__ or error).rpartition(">: ")[2]
+        raise ConnectionError(
+            f"no scheduler answered at {address} within {timeout:g} s{f' ({cause})' if cause else ''}; "
+            "check the address, and that both ends have the same TLS settings"
+        ) from None
+    if answered in ("Worker", "Nanny"):
+        raise ConnectionError(f"{address} is a worker's address; give the scheduler's")
 
 
 def _is_loopback(host: str) -> bool:

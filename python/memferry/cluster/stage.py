@@ -132,7 +132,7 @@ class Stage:
     async def carry_out(
         self, attempt: Attempt, in_turn: asyncio.Lock, computed: Callable[[Report], None], **options: Any
     ) -> None:
-        """Send the part's inputs while holding `in_turn`, run it with Dask's `options`, and take its results."""
+        """Send the part's inputs under `in_turn`, run it with Dask's `options`, and take its results."""
         part, link = attempt.part, self._link
         async with in_turn:
             slots, sent = await self._send_inputs(attempt)

@@ -1,4 +1,4 @@
-"""A dense product of matrices that are partly zero. `a` is split by rows, and `b` goes once to each worker."""
+"""A dense product of matrices that are partly zero. `a` is split, and `b` goes once to each worker."""
 
 from typing import Any
 

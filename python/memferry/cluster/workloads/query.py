@@ -1,4 +1,4 @@
-"""Sums by group after a filter, like TPC-H's query 1, on seven columns of integers. The parts' sums are added.
+"""Sums by group after a filter, like TPC-H's query 1, on seven columns of integers.
 
 Neither the query nor the data follows TPC-H's rules in full.
 """
@@ -51,7 +51,7 @@ def job(*columns: Array, **options: Any) -> Job:
 
 
 def totals(result: Array) -> Array:
-    """Return a row for each flag and status: quantity, price, discounted price, charge, discount and count."""
+    """Return, by flag and status: quantity, price, discounted price, charge, discount and count."""
     table: Array = result.sum(axis=0)
     return table
 

@@ -1,4 +1,4 @@
-"""Counts a pattern in text by trying every position. A halo finds the matches that cross from part to part."""
+"""Counts a pattern in text by trying every position. A halo finds the matches that cross parts."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def job(text: Array, pattern: Array, **options: Any) -> Job:
 
 
 def make(size: int, seed: int = 0) -> tuple[Array, Array]:
-    """The text is made-up words, with the letter and word frequencies of a language. The pattern is a common one."""
+    """The text is made-up words whose frequencies follow Zipf's law. The pattern is a common one."""
     random, vocabulary = np.random.default_rng(seed), 20_000
     letters = np.frombuffer(b"etaoinshrdlcumwfgypbvkjxqz", np.uint8)
 
