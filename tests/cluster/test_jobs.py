@@ -141,7 +141,7 @@ def test_files_of_arrays_plain_and_packed(cluster, folder, shared):
     before = cluster.transfers.stats.plain_bytes
     y = cluster.run(Job(lambda a, b, y, part: y[part.interior].__iadd__(a + b[-1]), *sources, own, parts=2))
     assert y.tolist() == np.load(folder / "y.npy").tolist() == (2 * x + x[-1]).tolist()
-    assert (cluster.transfers.stats.plain_bytes - before == x.nbytes) == shared
+    assert (cluster.transfers.stats.plain_bytes - before <= x.nbytes) == shared
 
 
 def test_each_shared_file_goes_to_one_part(cluster, folder):

@@ -4,7 +4,6 @@ import enum
 import os
 import re
 import signal
-import re
 import sys
 from pathlib import Path
 from typing import Annotated

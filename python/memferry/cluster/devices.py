@@ -56,7 +56,7 @@ def mismatch(theirs: dict[str, str]) -> str | None:
 
 def resources() -> dict[str, int]:
     """Return this machine's OpenCL devices as Dask resources. A part takes its device's whole."""
-    return {place: 1 for place, _, _ in _core.device_models("cl")[0]}
+    return {str(found.place): 1 for found in memferry.devices("cl")}
 
 
 async def describe(dask_worker: Any) -> dict[str, Any]:
@@ -70,18 +70,17 @@ async def describe(dask_worker: Any) -> dict[str, Any]:
 def _devices(worker: Any) -> list[Device]:
     memory, threads = worker.memory_manager.memory_limit or _core.machine().memory, worker.state.nthreads
     found = [Device(worker.address, HOST, "cpu", "Python", memory, memory, threads)]
-    for api in ("cl", "gpu"):
-        for place, model, is_cpu in _core.device_models(api)[0]:
-            device = Device(worker.address, place, "cpu" if is_cpu else "gpu", model, 0, 0)
-            try:
-                found.append(_measured(device))
-            except (OSError, ValueError, MemoryError) as error:
-                found.append(dataclasses.replace(device, problem=str(error)))
+    for one in memferry.devices():
+        kind = "cpu" if one.is_cpu else "gpu"
+        device = Device(worker.address, str(one.place), kind, one.model, one.capacity, 0)
+        try:
+            found.append(_opened(device))
+        except (OSError, ValueError, MemoryError) as error:
+            found.append(dataclasses.replace(device, problem=str(error)))
     return found
 
 
-def _measured(device: Device) -> Device:
-    device = dataclasses.replace(device, memory=_core.find_place(device.place).capacity)
+def _opened(device: Device) -> Device:
     if not device.place.startswith("cl:"):
         return dataclasses.replace(device, problem="this is CUDA; kernels reach it through OpenCL")
     if importlib.util.find_spec("pyopencl") is None:

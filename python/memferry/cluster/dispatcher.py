@@ -33,10 +33,9 @@ _MOST_LOSSES = 4  # Of one part. More, and its kernel is taken to be the cause.
 
 @dataclasses.dataclass
 class _Lane:
-    """A device's attempts. Their inputs go in turn, so that one can start while the next arrives."""
+    """A device's attempts, and how long it is left alone after losing one."""
 
     attempts: set[Attempt] = dataclasses.field(default_factory=set)
-    in_turn: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
     strikes: int = 0
     rests_until: float = 0
 
@@ -226,7 +225,7 @@ class Dispatcher:
             attempt.computed = True
             self._dispatch()
 
-        await stage.carry_out(attempt, self._lanes[device].in_turn, computed, **options)
+        await stage.carry_out(attempt, computed, **options)
         stage.run.parts += finished
 
     def _settle(self, attempt: Attempt) -> None:

@@ -4,7 +4,9 @@ import dataclasses
 import pickle
 from typing import Any
 
+import cloudpickle
 import numpy as np
+from dask.sizeof import sizeof
 from distributed import get_worker
 
 import memferry
@@ -15,6 +17,8 @@ from memferry.cluster.shared import open_array
 from memferry.cluster.transfer import on_device, on_host
 
 Layout = tuple[tuple[int, ...], np.dtype[Any]]
+
+_SMALL = 16 << 10  # The scheduler keeps its last thousand events.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +73,8 @@ class Report:
     layouts: list[Layout] | None
     """Those of the task's tuple of arrays; or None, if its value is another object."""
     is_tuple: bool
+    enclosed: bytes | None
+    """The task's value, pickled, if it is too small to be worth a transfer."""
 
 
 def run_part(pickled: bytes, *sent: object) -> object:
@@ -91,15 +97,19 @@ def run_part(pickled: bytes, *sent: object) -> object:
         )
     is_tuple = len(order.results) > 1 if order.results else type(value) is tuple
     arrays = value if type(value) is tuple else (value,)
-    layouts = None
+    layouts, small = None, False
     if order.results or (arrays and all(map(_has_plain_rows, arrays))):
-        # Dask can spill host memory when it runs short, but knows nothing of a device's.
-        value = tuple(map(on_host, arrays)) if order.keep else arrays
         layouts = [(array.shape, array.dtype) for array in arrays]
+        small = sum(array.nbytes for array in arrays) <= _SMALL
+        # Dask can spill host memory when it runs short, but knows nothing of a device's.
+        value = tuple(map(on_host, arrays)) if order.keep or small else arrays
+    enclosed = None
+    if not order.keep and (small if layouts else sizeof(value) <= _SMALL):
+        enclosed = cloudpickle.dumps(value)
+        enclosed = enclosed if len(enclosed) <= 2 * _SMALL else None  # An object may hide its size.
     worker = get_worker()
-    worker.log_event(
-        order.topic, (order.key, pickle.dumps(Report(worker.address, seconds, layouts, is_tuple)))
-    )
+    report = Report(worker.address, seconds, layouts, is_tuple, enclosed)
+    worker.log_event(order.topic, (order.key, pickle.dumps(report)))
     return value
 
 

@@ -5,6 +5,7 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import pickle
 import secrets
 from collections.abc import Callable, Iterable, Iterator
@@ -89,6 +90,9 @@ class Stage:
             if isinstance(one.source, Stored)
         }
         self._link, self._results, self._pieces = link, results, pieces
+        self._sends_own_arrays = any(
+            not isinstance(one.source, Stored | Shared) for one in plan.inputs.values()
+        )
         self._wholes: dict[tuple[Key, str], dict[str, asyncio.Task[Future]]] = collections.defaultdict(dict)
 
     def missing(self, part: Part) -> set[tuple[Plan, int]]:
@@ -129,13 +133,10 @@ class Stage:
             for task in self._wholes.pop(found).values():
                 task.cancel()
 
-    async def carry_out(
-        self, attempt: Attempt, in_turn: asyncio.Lock, computed: Callable[[Report], None], **options: Any
-    ) -> None:
-        """Send the part's inputs under `in_turn`, run it with Dask's `options`, and take its results."""
+    async def carry_out(self, attempt: Attempt, computed: Callable[[Report], None], **options: Any) -> None:
+        """Send the part's inputs, run it with Dask's `options`, and take its results."""
         part, link = attempt.part, self._link
-        async with in_turn:
-            slots, sent = await self._send_inputs(attempt)
+        slots, sent = await self._send_inputs(attempt)
         attempt.watched += sent
         key = f"memferry_{self.plan.digest.hex()[:8]}-{secrets.token_hex(16)}"
         link.reports[key] = asyncio.get_running_loop().create_future()
@@ -155,7 +156,7 @@ class Stage:
             del link.reports[key]
         computed(report)
         if self._results:
-            await self._results.take(part, report, lambda item, into: self._fetch(future, item, into))
+            await self._results.take(part, report, functools.partial(self._fetch, future, report))
         elif [shape for shape, _ in report.layouts or ()] != self.plan.kept_shapes[part.index]:
             raise ValueError(
                 "a lost part gave other shapes when it ran again; its function must be deterministic"
@@ -178,44 +179,43 @@ class Stage:
         slots: dict[Key, Slot] = {
             key: [path for path, _ in listed[part.start : part.stop]] for key, listed in plan.files.items()
         }
-        sends: list[asyncio.Future[Future]] = []
+        sent: list[Future] = []
+        to_send: dict[Key, object] = {}
         for key, one in plan.inputs.items():
             source, rows = one.source, plan.input_rows(key, part)
             if isinstance(source, Shared):
                 slots[key] = Mapped(source.path, rows)
-                continue
-            slots[key] = Sent(len(sends))
-            if isinstance(source, Stored):
+            elif isinstance(source, Stored):
                 spans, pieces = list(self._spans(key, source, part)), self.sources[source.plan]
                 attempt.watched += [pieces[index].future for index, _, _ in spans]
                 index, start, stop = spans[0]
                 is_piece = len(spans) == 1 and stop - start == source.bounds[index + 1] - source.bounds[index]
                 if is_piece and one.split and pieces[index].worker == device.worker:
-                    slots[key] = Sent(len(sends), source.item)
-                    sends.append(asyncio.get_running_loop().create_future())
-                    sends[-1].set_result(pieces[index].future)
-                    continue
-                source = [
-                    Rows(pieces[index].future, start, stop, item=source.item) for index, start, stop in spans
-                ]
-            elif rows is not None:
-                source = Rows(source, rows.start, rows.stop)
-            sends.append(
-                asyncio.ensure_future(
-                    self._put(source, device) if one.split else self._whole(key, source, device)
-                )
-            )
+                    slots[key] = Sent(len(sent), source.item)
+                    sent.append(pieces[index].future)
+                else:
+                    to_send[key] = [Rows(pieces[at].future, *span, item=source.item) for at, *span in spans]
+            else:
+                to_send[key] = source if rows is None else Rows(source, rows.start, rows.stop)
         for key, result in plan.results.items():
-            if key not in slots:
+            if key not in plan.inputs:
                 assert result.dtype is not None
                 slots[key] = Blank(plan.result_shape(result, part), result.dtype, result.fill)
+
+        split = [key for key in to_send if plan.inputs[key].split]
+        wholes = [key for key in to_send if key not in split]
+        slots |= {key: Sent(len(sent) + at) for at, key in enumerate(wholes)}
+        slots |= {key: Sent(len(sent) + len(wholes), item) for item, key in enumerate(split)}
+        sends = [self._whole(key, to_send[key], device) for key in wholes]
+        if split:
+            sends.append(asyncio.create_task(self._put(tuple(map(to_send.get, split)), device)))
         try:
-            return slots, await asyncio.gather(*sends)
+            return slots, sent + await asyncio.gather(*sends)
         finally:
             for send in sends:
                 send.cancel()
 
-    async def _whole(self, key: Key, source: object, device: Device) -> Future:
+    def _whole(self, key: Key, source: object, device: Device) -> asyncio.Future[Future]:
         """It crosses the network once for each worker, whose other devices copy it from the first."""
         copies = self._wholes[key, device.worker]
 
@@ -224,21 +224,25 @@ class Stage:
 
         if device.place not in copies:
             copies[device.place] = asyncio.create_task(copy(next(iter(copies.values()), None)))
-        return await asyncio.shield(copies[device.place])
+        return asyncio.shield(copies[device.place])
 
     async def _put(self, source: object, device: Device) -> Future:
         place = None if device.place == HOST else device.place
-        async with contextlib.nullcontext() if isinstance(source, list | Future) else self._link.sends:
+        async with self._link.sends if self._sends_own_arrays else contextlib.nullcontext():
             return await asyncio.wrap_future(
                 self._link.transfers.start_put(source, device.worker, place, self.plan.codec)
             )
 
-    async def _fetch(self, future: Future, item: int | None, into: Array | None) -> Any:
+    async def _fetch(self, future: Future, report: Report, item: int | None, into: Array | None) -> Any:
         link = self._link
+        if report.enclosed is not None:
+            value = pickle.loads(report.enclosed)
+            if into is not None:
+                into[...] = value[item]
+            return value if item is None else value[item]
         if item is not None:
-            return await asyncio.wrap_future(
-                link.transfers.start_get(Rows(future, item=item), into, self.plan.codec)
-            )
+            getting = link.transfers.start_get(Rows(future, item=item), into, self.plan.codec, report.worker)
+            return await asyncio.wrap_future(getting)
         try:
             return await on_dask(link.client, lambda: link.client.gather(future, direct=True))
         except concurrent.futures.CancelledError as error:

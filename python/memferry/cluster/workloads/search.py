@@ -7,7 +7,7 @@ import numpy as np
 from memferry.cluster.job import Job, out, rows, whole
 from memferry.memory import Array
 
-WORK_ITEMS = 4096
+WORK_ITEMS = 2048
 
 SOURCE = """
 kernel void count(global const uchar *text, global const uchar *pattern, long length, global long *counts,
