@@ -126,7 +126,7 @@ def files(*sources: StrPath) -> Files:
     """
     if not sources:
         raise ValueError("files needs a path, a glob or a folder")
-    return Files(tuple(map(os.fspath, sources)))
+    return Files(tuple(os.fspath(source) for source in sources))
 
 
 class Job(Splittable):

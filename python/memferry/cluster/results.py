@@ -132,7 +132,7 @@ class _Written:
         if array.size:
             with self._temporary.open("r+b") as file:
                 file.seek(self._start + self._plan.result_rows(self._result, part).start * array[:1].nbytes)
-                file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+                file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
     def outcome(self) -> Array:
         return map_npy(self._path, write=False)

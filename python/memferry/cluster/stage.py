@@ -144,9 +144,8 @@ class Stage:
             launch.run_part, self._order(attempt, slots, key), *sent, key=key, **options
         )
         try:
-            await on_dask(link.client, future._state.wait)
-            if future.status == "error":
-                raise future._state.exception.with_traceback(future._state.traceback)
+            if error := await on_dask(link.client, future.exception):
+                raise error.with_traceback(await on_dask(link.client, future.traceback))
             if future.status != "finished":
                 raise WorkerLost(f"the worker {attempt.device.worker} is gone")
             attempt.watched = [future]
@@ -194,7 +193,9 @@ class Stage:
                     slots[key] = Sent(len(sent), source.item)
                     sent.append(pieces[index].future)
                 else:
-                    to_send[key] = [Rows(pieces[at].future, *span, item=source.item) for at, *span in spans]
+                    to_send[key] = [
+                        Rows(pieces[at].future, start, stop, source.item) for at, start, stop in spans
+                    ]
             else:
                 to_send[key] = source if rows is None else Rows(source, rows.start, rows.stop)
         for key, result in plan.results.items():
