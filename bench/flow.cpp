@@ -133,7 +133,8 @@ void measure(const bench::Arguments& arguments) {
     Workload plain;
     recipe->make(plain, size);
     run_plainly(plain);
-    const Case it{name + arguments.text("title"), *recipe, size, arguments.number("at_once"), plain.answer(), twin.get()};
+    const Case it{name + arguments.text("title"), *recipe,        size,
+                  arguments.number("at_once"),    plain.answer(), twin.get()};
     std::vector<std::function<void()>> turns;
     for (const Contender& contender : contenders.chosen(arguments.texts("who"))) {
       if (contender.suits(plain)) turns.emplace_back([&it, contender] { take_sample(it, contender); });

@@ -12,16 +12,15 @@ using namespace std::chrono_literals;
 
 // A piece of a graph, on a simulated clock.
 struct OnTrial {
-  // Returns the share of a second that it spends on one core, at these rates in messages a microsecond.
-  double run(double on_one_core, double spread) {
-    constexpr int kSteps = 10'000;
+  // Returns the share of the steps that it spends on one core, at these rates in messages a microsecond.
+  double run(double on_one_core, double spread, int steps = 10'000) {
     int steps_on_one = 0;
-    for (int step = 0; step < kSteps; ++step, now += 100us) {
+    for (int step = 0; step < steps; ++step, now += 100us) {
       trial.observe(now, done, false);
       steps_on_one += trial.one_core() ? 1 : 0;
       done += static_cast<std::uint64_t>(100 * (trial.one_core() ? on_one_core : spread));
     }
-    return steps_on_one / double{kSteps};
+    return static_cast<double>(steps_on_one) / steps;
   }
 
   flow::Trial trial{500ns};
@@ -38,6 +37,13 @@ TEST(GraphCores, ATrialKeepsToTheFasterWayAsThatChanges) {
   EXPECT_LT(piece.run(0.1, 0.2), 0.01);
 }
 
+TEST(GraphCores, ATrialIsNotFooledByMessagesThatGrowLighter) {
+  OnTrial piece;
+  for (double pace = 2; pace < 8; pace *= 1.3) piece.run(pace, pace * 0.7, 3);
+  piece.run(8, 5.6, 20);
+  EXPECT_GT(piece.run(8, 5.6, 30), 0.99);
+}
+
 TEST(GraphCores, SlowMessagesAreNotPutOnTrial) { EXPECT_EQ(OnTrial().run(0.01, 0.02), 0); }
 
 TEST(GraphCores, TheScheduleIsToldOfTrials) {
@@ -48,7 +54,9 @@ TEST(GraphCores, TheScheduleIsToldOfTrials) {
     mutable std::atomic<std::int64_t> readings{0};
   };
   struct Listener final : Schedule {
-    bool follows(const Edge& edge) const noexcept override { return told.at(static_cast<int>(edge.trial)) = true; }
+    bool follows(const Edge& edge) const noexcept override {
+      return told.at(static_cast<int>(edge.trial)) = true;
+    }
     bool helps() const noexcept override { return true; }
     mutable std::array<bool, 3> told{};
   } listener;
@@ -107,7 +115,8 @@ bool work_until(TaskExecutor& executor, const std::function<bool()>& enough) {
 
 TEST(GraphCores, GivesCoresUpToARealProcessAndTakesThemBack) {
   const unsigned all = Machine::current().threads();
-  if (all == 1 || all != Machine::current().cpus().size()) GTEST_SKIP() << "needs two cores, and no CPU quota";
+  if (all == 1 || all != Machine::current().cpus().size())
+    GTEST_SKIP() << "needs two cores, and no CPU quota";
   if (!std::filesystem::exists("/proc/self/schedstat")) GTEST_SKIP() << "needs the scheduler's statistics";
   const pid_t other = fork();
   ASSERT_GE(other, 0);

@@ -44,9 +44,41 @@ TEST(GraphCycle, ADeadlockIsFoundWhileOthersAreBusyAndNamesNoneOfThem) {
     Graph g;
     g += count_to(5) >> add.in<0>() >> broadcast(add.in<1>(), sink);
     g += busy_until(never) >> sink;
-    EXPECT_TRUE(fails(ErrorKind::invalid_argument, R"(deadlocked: "add" waits for a message from "add"; give)",
-                      [&] { g.run(options); }));
+    EXPECT_TRUE(fails(ErrorKind::invalid_argument,
+                      R"(deadlocked: "add" waits for a message from "add"; give)", [&] { g.run(options); }));
   });
+}
+
+// The paths part, and one brings nothing until the other has brought 8.
+TEST(GraphCycle, WherePathsMeetOthersDelayNeitherRoomNorADeadlock) {
+  const auto run = [](int capacity, const RunOptions& options) {
+    std::atomic<bool> done{false};
+    const Kernel part([](int, Out<int>& early, Out<int>& late) {
+      for (int number = 0; number < 16; ++number) (number < 8 ? early : late).push(1);
+    });
+    const auto add = add_two("add").capacity(capacity);
+    const Kernel sink(
+        [&done, total = 0](int number) mutable { done = (total += std::max(number, 0)) == 16; });
+    Graph g;
+    g += count_to(1) >> part.out<0>() >> pass_on().capacity(capacity) >> add.in<0>() >> sink;
+    g += part.out<1>() >> add.in<1>();
+    g += busy_until(done) >> sink;
+    g.run(options);
+  };
+  in_every_way([&](const RunOptions& options) { run(4, options); });
+  EXPECT_TRUE(fails(ErrorKind::invalid_argument, R"(waits for room in its queue to "add")",
+                    [&] { run(1, {.schedule = &Schedule::polling()}); }));
+}
+
+TEST(GraphCycle, OneThatNothingFeedsIsRefusedBeforeAnythingRuns) {
+  Numbers seen;
+  const auto ping = pass_on("ping");
+  Graph g;
+  g += count_to(3) >> collect_into(seen);
+  g += ping >> pass_on() >> ping;
+  EXPECT_TRUE(
+      fails(ErrorKind::invalid_argument, R"(nothing feeds the cycle through "ping")", [&] { g.run(); }));
+  EXPECT_TRUE(seen.empty());
 }
 
 TEST(GraphCycle, OneThatWaitsForItsConsumerIsNotDeadlocked) {
@@ -126,7 +158,8 @@ TEST(GraphCycle, KeepsTheOrderOfWhatGoesRoundAndDestroysIt) {
     Numbers seen;
     const Kernel breed([&, next = 1](const Counted& message, Out<Counted>& again) mutable {
       seen.push_back(message.value());
-      for (int more = message.value() % 8 == 0 ? 8 : 0; more > 0 && next < 100; --more) again.push(Counted(next++));
+      for (int more = message.value() % 8 == 0 ? 8 : 0; more > 0 && next < 100; --more)
+        again.push(Counted(next++));
     });
     Graph g;
     g += count_to(1) >> [](int number) { return Counted(number); } >> breed >> breed;

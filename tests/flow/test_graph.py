@@ -142,6 +142,7 @@ def test_a_keys_exception_comes_out(schedule):
             lambda: [1] >> (k := mf.kernel(max, "add")) >> same >> k.input(1),
             'deadlocked: "add" waits .* "same"',
         ),
+        (lambda: (k := mf.kernel(lambda n: n, name="echo")) >> k, 'nothing feeds the cycle through "echo"'),
     ],
 )
 def test_a_bad_graph_says_what_is_wrong(build, words):

@@ -6,7 +6,7 @@
 ///
 /// Messages from one replica to another keep their order, and each is destroyed exactly once.
 /// A kernel ends when its producers have ended and it has taken all that they sent. A *cycle* ends when
-/// all that feeds it has ended, no message is left in it, and nothing else in the graph can run.
+/// all that feeds it has ended and no message is left in it.
 #pragma once
 
 #include <chrono>
@@ -51,9 +51,9 @@ class Graph {
 
   /// Runs the kernels until all have ended, and then destroys them, so a graph runs once.
   ///
-  /// Throws ErrorKind::invalid_argument before anything runs if a port is unconnected or a setting
-  /// impossible, and later, with the kernels' names, if they deadlock. If a kernel throws, the others are
-  /// stopped at their next message or push, and the first exception is rethrown here.
+  /// Throws ErrorKind::invalid_argument before anything runs if a port is unconnected, a cycle unfed or a
+  /// setting impossible, and later, with the kernels' names, if they deadlock. If a kernel throws, the others
+  /// are stopped at their next message or push, and the first exception is rethrown here.
   void run(const RunOptions& options = {});
   void run(Executor& executor) { run({.executor = &executor}); }
 

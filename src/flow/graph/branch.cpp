@@ -33,7 +33,8 @@ Branch::Branch(Replica& producer, const Plan::Edge& of, const Schedule::Edge& fa
       facts_(facts),
       current_(of.route == Plan::Route::any ? producer.index % lanes.size() : 0) {
   const Plan::Node& consumer = lanes[0]->consumer.node;
-  merges_ = !facts.in_cycle && consumer.inputs.size() == 1 && (facts.producers > 1 || consumer.edges_in.size() > 1);
+  merges_ =
+      !facts.in_cycle && consumer.inputs.size() == 1 && (facts.producers > 1 || consumer.edges_in.size() > 1);
   const bool has_siblings = lanes.size() > 1 || (producer.node.edges_out.size() > 1 && !facts.in_cycle);
   if (has_siblings) facts_.downstream = kPresumedCost;
 }
@@ -127,7 +128,12 @@ Lane* Branch::wait_for_room(std::span<Lane* const> choice) {
   }
   const Duration time = run.executor.now() - began;
   producer_.stalled += time;
-  if (lane != nullptr) lane->adapt_window(time, slept);
+  if (lane == nullptr || !lane->soft) return lane;
+  // Were one window longer, the other replicas would run dry while the producer helped with it.
+  const std::uint64_t window = lane->better_window(time, slept);
+  for (Lane* each : choice) {
+    if (each->soft && each->window != window) each->set_window(window);
+  }
   return lane;
 }
 

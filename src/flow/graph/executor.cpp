@@ -30,7 +30,6 @@ PerProcess<flow::CoreShare> core_share;
   std::uint64_t ran = 0, waited = 0;
   std::ifstream("/proc/thread-self/schedstat") >> ran >> waited;
   const auto lately = static_cast<double>(waited - std::exchange(waited_before, waited));
-  if (getenv("TR")) fprintf(stderr,"%d:%d@%d w%.2f c%d\n", getpid()%10, gettid()%100, sched_getcpu(), lately/elapsed, core_share.get().allowed(cores)); //DBG
   core_share.get().observe(now, std::min(lately / elapsed, 1.0), cores);
 }
 

@@ -47,14 +47,12 @@ void Lane::set_window(std::uint64_t messages) noexcept {
   batch.store(std::clamp<std::uint64_t>(window / 2, 1, kLargestBatch), std::memory_order_relaxed);
 }
 
-void Lane::adapt_window(Duration time, bool slept) noexcept {
-  if (!soft) return;
+std::uint64_t Lane::better_window(Duration time, bool slept) const noexcept {
   // If the consumer ran dry, the time went on waking the producer.
   if (time < kShortStall || (slept && taken.load(std::memory_order_relaxed) == sent)) {
-    if (window < capacity) set_window(std::min(window * 2, capacity));
-  } else if (time > kLongStall && window > kLeastWindow) {
-    set_window(window / 2);
+    return std::min(window * 2, capacity);
   }
+  return time > kLongStall ? std::max(window / 2, kLeastWindow) : window;
 }
 
 bool Lane::close() noexcept {
@@ -66,7 +64,8 @@ bool Lane::close() noexcept {
 [[gnu::noinline]] bool Lane::pop_from_link(Tray& into) {
   Link* from = link.load(std::memory_order_acquire);
   if (from == nullptr || !into.pop_from(*from)) return false;
-  if (++consumed - taken.load(std::memory_order_relaxed) >= batch.load(std::memory_order_relaxed)) report();
+  progress.store(++consumed, std::memory_order_relaxed);
+  if (consumed - taken.load(std::memory_order_relaxed) >= batch.load(std::memory_order_relaxed)) report();
   return true;
 }
 
@@ -98,7 +97,9 @@ void Lane::enlarge() {
   return std::ranges::any_of(lanes, [](const Lane* lane) { return lane->pushed.load() > lane->consumed; });
 }
 
-bool Inlet::has_backlog() const noexcept { return !tray.is_empty() && (open_lanes.load() == 0 || has_queued()); }
+bool Inlet::has_backlog() const noexcept {
+  return !tray.is_empty() && (open_lanes.load() == 0 || has_queued());
+}
 
 [[gnu::noinline]] bool Inlet::fetch_from_any() {
   const bool last_look = open_lanes.load(std::memory_order_acquire) == 0;

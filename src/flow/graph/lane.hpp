@@ -39,8 +39,8 @@ struct Lane : detail::Callee {
     pushed.store(++sent, std::memory_order_release);
   }
 
-  /// Learns from a wait for room that took `time`.
-  void adapt_window(Duration time, bool slept) noexcept;
+  /// The window to have after a wait for room that took `time`.
+  [[nodiscard]] std::uint64_t better_window(Duration time, bool slept) const noexcept;
   void set_window(std::uint64_t messages) noexcept;
 
   /// No message will follow. Returns false if that was said before.
@@ -85,7 +85,8 @@ struct Lane : detail::Callee {
   bool soft;
 
   alignas(kApart) std::uint64_t consumed = 0;
-  Atomic<std::uint64_t> taken{0};  // `consumed`, when last reported.
+  Atomic<std::uint64_t> taken{0};          // `consumed`, when last reported.
+  std::atomic<std::uint64_t> progress{0};  // `consumed`, for a trial. No wait depends on it.
   Atomic<bool> producer_waits{false};
   bool roomy;  // The window is so wide that a report can wait for a whole batch.
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "memferry/base/error.hpp"
+
 namespace memferry::flow {
 
 Plan::Plan(const Blueprint& blueprint) {
@@ -20,6 +22,7 @@ Plan::Plan(const Blueprint& blueprint) {
   }
   index_edges();
   sort_and_find_cycles();
+  refuse_unfed_cycles();
   mark_depths_and_forks();
   mark_pieces();
 }
@@ -125,6 +128,20 @@ void Plan::sort_and_find_cycles() {
   }
 }
 
+// Every input is connected, so if any node can get no message, the first such is in a cycle like these.
+void Plan::refuse_unfed_cycles() const {
+  std::vector<bool> is_fed(nodes.size());
+  for (const Edge& edge : edges) {
+    const std::optional<std::size_t> cycle = nodes[edge.to].cycle;
+    if (cycle && (!in_cycle(edge) || nodes[edge.to].starts_by_itself())) is_fed[*cycle] = true;
+  }
+  for (std::size_t at = 0; at < nodes.size(); ++at) {
+    if (nodes[at].cycle != at || is_fed[at]) continue;
+    throw Error::invalid("nothing feeds the cycle through " + in_quotes(nodes[at].name) +
+                         "; join a source to it, or send its first message from at_start");
+  }
+}
+
 void Plan::mark_depths_and_forks() {
   for (std::size_t at = 0; at < nodes.size(); ++at) {
     Node& node = nodes[at];
@@ -176,6 +193,21 @@ std::vector<std::vector<std::size_t>> Plan::scopes() const {
     std::vector<bool> seen(nodes.size());
     std::vector<std::size_t> before = reach(at, false, seen);
     if (before.size() < all[nodes[at].piece].size()) all.push_back(std::move(before));
+  }
+  // Each scope slows a wake, so a meeting gets none if a larger one has nothing more to keep it busy.
+  const auto engines = [this](const std::vector<std::size_t>& scope) {
+    return std::ranges::count_if(
+        scope, [this](std::size_t at) { return nodes[at].starts_by_itself() || nodes[at].cycle == at; });
+  };
+  for (std::size_t at = nodes.size(); at-- != 0;) {
+    const Node& node = nodes[at];
+    if (node.cycle || node.role != Role::kernel || node.inputs.size() < 2 || !node.after_fork) continue;
+    std::vector<bool> seen(nodes.size());
+    std::vector<std::size_t> before = reach(at, false, seen);
+    const auto rests_with_it = [&](const std::vector<std::size_t>& scope) {
+      return std::ranges::binary_search(scope, at) && engines(scope) == engines(before);
+    };
+    if (std::ranges::none_of(all, rests_with_it)) all.push_back(std::move(before));
   }
   return all;
 }

@@ -31,6 +31,10 @@ struct Plan {
     bool after_fork = false;           // Its messages may reach one node by two paths.
     std::size_t piece = 0;             // Nodes that any edges join have the same.
     std::vector<std::size_t> edges_in, edges_out;
+
+    [[nodiscard]] bool starts_by_itself() const noexcept {
+      return role == Role::kernel && (inputs.empty() || definition->has_start);
+    }
   };
 
   struct Edge {
@@ -51,7 +55,8 @@ struct Plan {
 
   [[nodiscard]] GraphShape shape() const;
 
-  /// The nodes of each piece, and of each cycle with all that comes before it if that is less than a piece.
+  /// The nodes of each piece, and then of each lesser part that may be stuck while the rest is busy: a cycle,
+  /// or a kernel where parted paths meet, with all that comes before it.
   [[nodiscard]] std::vector<std::vector<std::size_t>> scopes() const;
 
   /// Producers come before consumers, except over feedback edges. The nodes of a cycle are neighbours.
@@ -64,6 +69,7 @@ struct Plan {
   void index_edges();
   [[nodiscard]] std::vector<std::size_t> upstream_first() const;
   void sort_and_find_cycles();
+  void refuse_unfed_cycles() const;
   void mark_depths_and_forks();
   void mark_pieces();
   [[nodiscard]] std::vector<std::size_t> reach(std::size_t from, bool downstream_too,

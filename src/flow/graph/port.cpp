@@ -124,10 +124,10 @@ void Port::deliver_and_time(Branch& branch, void* message) {
 void Port::report_to(Trial& trial, Deadline now) {
   std::uint64_t queued = 0, taken = 0;
   for (const Lane* lane : branches[0].lanes) {
-    // Its reports are too rare to go by, and feedback holds the port to the pace of the rest.
+    // Feedback holds the port to the pace of the rest.
     if (lane->in_cycle) break;
     queued += lane->sent;
-    taken += lane->taken.load(std::memory_order_relaxed);
+    taken += lane->progress.load(std::memory_order_relaxed);
   }
   if (!trial.observe(now, outlet_.sent - queued + taken, taken != std::exchange(taken_at_review_, taken)))
     return;

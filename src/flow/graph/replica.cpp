@@ -59,7 +59,8 @@ Replica::Replica(Run& in, const Plan::Node& of, unsigned number, unsigned on_cor
       inlets(inlets_of(of)),
       state_(kIdle),
       messages_(new void*[inlets.size()]),
-      work_bell_(Bell::kUnborn, scopes),
+      crew_(piece.crew),
+      work_bell_(Bell::kUnborn, scopes, &piece.crew),
       slice_began_(in.executor.now()) {
   if (node.role == Plan::Role::kernel) {
     body_ = node.definition->make_body(index + 1 == node.replicas);
@@ -72,19 +73,25 @@ Replica::Replica(Run& in, const Plan::Node& of, unsigned number, unsigned on_cor
   }
   collects_ = node.role == Plan::Role::collector;
   plain_ = body_ && !node.tagged && !run.tracing;
-  begun_ = !starts_by_itself();
+  begun_ = !node.starts_by_itself();
   if (!begun_) state_.store(kReady, std::memory_order_relaxed);
 }
 
 void Replica::launch() {
-  if (starts_by_itself()) summon_worker();
+  if (node.starts_by_itself()) summon_worker();
+}
+
+// The crew is read first, since one who is leaving it may still change the state.
+bool Replica::change_state(State from, State to) noexcept {
+  const bool alone = is_alone();
+  if (state_.load(std::memory_order_relaxed) != from) return false;
+  if (!alone) return state_.compare_exchange_strong(from, to);
+  state_.store(to, std::memory_order_relaxed);
+  return true;
 }
 
 bool Replica::claim(State from, Replica* borrower) noexcept {
-  if (state_.load(std::memory_order_relaxed) != from ||
-      !state_.compare_exchange_strong(from, kRunning, std::memory_order_acquire)) {
-    return false;
-  }
+  if (!change_state(from, kRunning)) return false;
   // Nobody announces anything to a replica that is ready.
   if (from == kReady) fence_after_exchange();
   beneath_ = borrower;
@@ -92,9 +99,7 @@ bool Replica::claim(State from, Replica* borrower) noexcept {
 }
 
 bool Replica::try_release() noexcept {
-  State held = kRunning;
-  if (state_.load(std::memory_order_relaxed) == held && state_.compare_exchange_strong(held, kIdle))
-    return true;
+  if (change_state(kRunning, kIdle)) return true;
   state_.exchange(kRunning);
   fence_after_exchange();
   return false;

@@ -60,10 +60,6 @@ class Replica {
 
   // For the run.
 
-  [[nodiscard]] bool starts_by_itself() const noexcept {
-    return body_ && (inlets.empty() || node.definition->has_start);
-  }
-
   /// Gives it its first turn, if it needs no message for that.
   void launch();
   void fail() noexcept;
@@ -87,6 +83,8 @@ class Replica {
   enum State : std::uint32_t { kIdle, kReady, kRunning, kNews, kEnded };
   enum class Progress { more, starved, over };
 
+  [[nodiscard]] bool is_alone() const noexcept { return crew_.load(std::memory_order_acquire) == 1; }
+  bool change_state(State from, State to) noexcept;
   bool claim(State from, Replica* borrower) noexcept;
   [[nodiscard]] bool is_beneath(const Replica& other) const noexcept;
   bool put_on_tray(Lane& lane, void* message);
@@ -117,6 +115,7 @@ class Replica {
   Replica* beneath_ = nullptr;          // Its borrower.
   std::unique_ptr<detail::Body> body_;  // Null for a dealer or collector.
   std::unique_ptr<void*[]> messages_;   // One on each tray.
+  const Atomic<std::size_t>& crew_;
 
   alignas(kApart) Atomic<Duration::rep> cost_{-1};
   Bell work_bell_;

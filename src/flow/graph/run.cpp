@@ -6,7 +6,7 @@ namespace memferry::flow {
 namespace {
 
 // No trial is made of messages that take longer. In a cycle, they may have to wait for a core to wake.
-constexpr Duration kLongestOnTrial{500}, kLongestOnTrialInCycle{1'000'000};
+constexpr Duration kLongestOnTrial{800}, kLongestOnTrialInCycle{1'000'000};
 
 std::vector<Partitioner::Share> checked_shares(const Partitioner& partitioner, const Plan& plan,
                                                unsigned cores) {
@@ -72,6 +72,8 @@ void Run::make_scopes() {
   for (std::size_t at = 0; at < all.size(); ++at) {
     scopes_[at].nodes = std::move(all[at]);
     for (const std::size_t node : scopes_[at].nodes) scopes_of_[node].push_back(&scopes_[at]);
+    // The supervisor may set a lesser scope going at any time, so it never leaves that piece's crew.
+    if (at >= pieces_.size()) piece_of(scopes_[at]).crew.fetch_add(1);
   }
 }
 
@@ -79,7 +81,7 @@ void Run::make_scopes() {
 void Run::set_up_trials() {
   std::vector<std::vector<const Replica*>> origins(pieces_.size());
   for (const Replica* replica : replicas_) {
-    if (replica->starts_by_itself()) origins[replica->node.piece].push_back(replica);
+    if (replica->node.starts_by_itself()) origins[replica->node.piece].push_back(replica);
   }
   for (const auto& of_piece : origins) {
     if (of_piece.size() != 1 || of_piece[0]->ports.empty()) continue;
@@ -112,6 +114,7 @@ void Run::connect(const Plan::Edge& edge, bool grouped) {
 std::exception_ptr Run::supervise() noexcept {
   try {
     for (Replica* replica : replicas_) replica->launch();
+    for (Piece& piece : pieces_) piece.crew.fetch_sub(1);
     attend_until_end();
   } catch (...) {
     fail(std::current_exception());
@@ -128,7 +131,11 @@ void Run::attend_until_end() {
   while (true) {
     const std::uint32_t calls = calls_.load();
     for (Scope& scope : scopes_) {
-      while (!scope.has_ended && scope.awake.load() == 0 && !is_stopping()) move_on_from_rest(scope);
+      while (!scope.has_ended && scope.awake.load() == 0 && !is_stopping()) {
+        piece_of(scope).crew.fetch_add(1);
+        move_on_from_rest(scope);
+        piece_of(scope).crew.fetch_sub(1);
+      }
     }
     if (is_stopping() || std::ranges::all_of(scopes_, &Scope::has_ended)) return;
     park_on(executor, calls_, calls);
@@ -172,6 +179,7 @@ void Run::sleep(Bell& bell) {
 
 // The sleeper is counted in before it can run, so the count never falls to 0 too soon.
 bool Run::ring(Bell& bell) noexcept {
+  if (bell.crew != nullptr) bell.crew->fetch_add(1);
   for (Scope* scope : bell.scopes) scope->awake.fetch_add(1);
   const std::uint32_t before = bell.word.exchange(Bell::kRung);
   if (before == Bell::kAsleep) {
@@ -183,6 +191,7 @@ bool Run::ring(Bell& bell) noexcept {
 }
 
 void Run::count_out(const Bell& bell) noexcept {
+  if (bell.crew != nullptr) bell.crew->fetch_sub(1);
   bool rests = false;
   for (Scope* scope : bell.scopes) rests |= scope->awake.fetch_sub(1) == 1;
   if (rests) call_supervisor();

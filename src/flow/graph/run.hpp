@@ -26,6 +26,10 @@ struct Piece {
   Atomic<Schedule::Trial> way{Schedule::Trial::none};
   const Port* timed = nullptr;  // The one that sets the pace, if one does. The trial is its holder's.
   alignas(kApart) std::optional<Trial> trial;
+
+  /// Counts all who may touch its replicas unasked: its workers, except those asleep for lack of work, and
+  /// the supervisor. One who finds 1 here is *alone* until it rings a bell, and needs no locked instruction.
+  alignas(kApart) Atomic<std::size_t> crew{1};
 };
 
 class Run {
@@ -62,6 +66,7 @@ class Run {
 
  private:
   void make_scopes();
+  [[nodiscard]] Piece& piece_of(const Scope& scope) { return pieces_[plan_.nodes[scope.nodes[0]].piece]; }
   void connect(const Plan::Edge& edge, bool grouped);
   void set_up_trials();
   void call_supervisor() noexcept;

@@ -8,7 +8,7 @@
 
 namespace memferry::flow {
 
-/// Nodes that nothing outside them feeds: a connected piece of the graph, or a cycle with all before it.
+/// Nodes that nothing outside them feeds, as Plan::scopes() has them.
 /// It counts its workers, except those asleep on a bell that only another of them can ring. With none left,
 /// it is *at rest*: it stays as it is, and the supervisor alone may touch it.
 struct Scope {
@@ -23,10 +23,12 @@ struct Scope {
 struct Bell {
   enum : std::uint32_t { kAwake, kRung, kAsleep, kUnborn };
 
-  Bell(std::uint32_t state, std::span<Scope* const> of) noexcept : word(state), scopes(of) {}
+  Bell(std::uint32_t state, std::span<Scope* const> of, Atomic<std::size_t>* in = nullptr) noexcept
+      : word(state), scopes(of), crew(in) {}
 
   Atomic<std::uint32_t> word;
   const std::span<Scope* const> scopes;  // Those that hold the sleeper and whoever rings.
+  Atomic<std::size_t>* const crew;       // Piece::crew, if the sleeper leaves it.
 };
 
 }  // namespace memferry::flow

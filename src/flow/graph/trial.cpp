@@ -1,6 +1,7 @@
 #include "flow/graph/trial.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace memferry::flow {
@@ -14,19 +15,20 @@ constexpr std::uint64_t kOpeningMessages = 64;
 constexpr microseconds kBriskOpening{500};
 
 // After a change, workers wake or queues drain before a rate means anything.
-constexpr microseconds kToSettle{50}, kToSpread{200}, kToDrain{2000};
+constexpr microseconds kToSettle{50}, kToSpread{300}, kToDrain{2000};
 
 // A rate is taken over an *epoch*, which is longer where messages are few, since they may come in bursts.
-constexpr microseconds kShortEpoch{200}, kLongEpoch{500};
+constexpr microseconds kShortEpoch{300}, kLongEpoch{500};
 constexpr std::uint64_t kManyMessages = 700;
 
-// A try that is behind, but has this share of the rate to beat, gets further epochs.
-constexpr double kClose = 0.75;
-constexpr unsigned kChances = 3;
+// Spreading takes cores from others, so it must be faster by this factor.
+constexpr double kPriceOfCores = 1.05;
 
-// The time between tries doubles while they fail. It is longer again where the two ways differ much.
-constexpr nanoseconds kLeastBetweenTries = microseconds(4000), kMostBetweenTries = microseconds(200'000);
-constexpr double kMostMargin = 10;
+// No one try shows a larger ratio, since it may have lost its core for a while.
+constexpr double kMostRatio = 3;
+
+// The time between tries doubles while they agree. It is longer again where the two ways differ much.
+constexpr nanoseconds kLeastBetweenTries = microseconds(2000), kMostBetweenTries = microseconds(100'000);
 
 }  // namespace
 
@@ -36,44 +38,57 @@ bool Trial::observe(Deadline now, std::uint64_t done, bool queues_move) noexcept
   const std::uint64_t count = done - done_before_;
   const microseconds to_settle = !one_core_ ? kToSpread : queues_move ? kToDrain : kToSettle;
   const microseconds epoch = count < kManyMessages ? kLongEpoch : kShortEpoch;
-  if (phase_ == Phase::opening ? done < kOpeningMessages : elapsed < (phase_ == Phase::timing ? epoch : to_settle))
+  if (phase_ == Phase::opening ? done < kOpeningMessages
+                               : elapsed < (phase_ == Phase::timing ? epoch : to_settle))
     return false;
   began_ = now;
   done_before_ = done;
   const Phase ended = std::exchange(phase_, Phase::timing);
   if (ended == Phase::opening) return elapsed < kBriskOpening && change();
-  const double rate = static_cast<double>(count) / static_cast<double>(elapsed.count());
+  // Counting the message in hand keeps a rate above 0.
+  const double rate = static_cast<double>(count + 1) / static_cast<double>(elapsed.count());
   // The opening was misleading.
-  if (one_core_ && other_rate_ == 0 && rate < least_rate_ / 2) return change();
+  if (one_core_ && !lead_ && step_ == Step::keeping && rate < least_rate_ / 2) return change();
   return ended == Phase::timing && judge(now, rate);
 }
 
 bool Trial::judge(Deadline now, double rate) noexcept {
-  if (chances_ != 0) return conclude(now, rate);
-  rate_ = rate_ == 0 ? rate : (rate_ * 3 + rate) / 4;
-  if (!one_core_ && rate_ < least_rate_) return false;
-  // A fall means that the load or the machine has changed, or that the last try was disturbed.
-  if (now < next_try_ && rate_ > other_rate_ * 0.9) return false;
-  chances_ = kChances;
+  if (step_ == Step::checking) return conclude(now, rate);
+  if (step_ == Step::trying) {
+    tried_rate_ = rate;
+    step_ = Step::checking;
+    return change();
+  }
+  kept_rate_ = kept_rate_ == 0 ? rate : (kept_rate_ + rate) / 2;
+  if (!one_core_ && kept_rate_ < least_rate_) return false;
+  if (now < next_try_ && kept_rate_ > alarming_rate_) return false;
+  step_ = Step::trying;
   return change();
 }
 
 bool Trial::conclude(Deadline now, double rate) noexcept {
-  rate_ = rate;
-  const bool lost = rate_ < other_rate_;
-  if (--chances_ != 0 && lost && rate_ > other_rate_ * kClose) return false;
-  chances_ = 0;
-  patience_ = std::clamp(lost ? patience_ * 2 : nanoseconds(), kLeastBetweenTries, kMostBetweenTries);
-  const auto [slower, faster] = std::minmax(rate_, other_rate_);
-  const double margin = faster < slower * kMostMargin ? faster / slower : kMostMargin;
-  next_try_ = now + std::chrono::duration_cast<Clock::duration>(patience_ * margin);
-  return lost && change();
+  step_ = Step::keeping;
+  kept_rate_ = (kept_rate_ + rate) / 2;
+  const auto [one, spread] =
+      one_core_ ? std::pair(kept_rate_, tried_rate_) : std::pair(tried_rate_, kept_rate_);
+  const double shown = std::log(std::clamp(spread / one / kPriceOfCores, 1 / kMostRatio, kMostRatio));
+  lead_ = (lead_.value_or(shown) + shown) / 2;
+  const bool agrees = (shown < 0) == one_core_, changes = (*lead_ < 0) != one_core_;
+  if (changes) kept_rate_ = tried_rate_;
+
+  const double margin = std::exp(std::abs(*lead_));
+  patience_ =
+      agrees ? std::clamp(patience_ * 2, kLeastBetweenTries * 2, kMostBetweenTries) : kLeastBetweenTries;
+  next_try_ = now + std::chrono::duration_cast<Clock::duration>(patience_ *
+                                                                (agrees || changes ? margin * margin : 1));
+  // Such a fall means that the load or the machine has changed.
+  alarming_rate_ = kept_rate_ / margin / 2;
+  return changes && change();
 }
 
 bool Trial::change() noexcept {
   one_core_ = !one_core_;
   phase_ = Phase::settling;
-  std::swap(rate_, other_rate_);
   return true;
 }
 

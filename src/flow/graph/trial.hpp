@@ -4,11 +4,13 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 
 #include "memferry/base/park.hpp"
 
 namespace memferry::flow {
 
+/// A *try* times the other way between two timings of the kept one, so a drift in the work cancels out.
 class Trial {
  public:
   /// It wants a report about this often.
@@ -26,18 +28,22 @@ class Trial {
 
  private:
   enum class Phase { opening, settling, timing };
+  enum class Step { keeping, trying, checking };
 
   bool judge(Deadline now, double rate) noexcept;
   bool conclude(Deadline now, double rate) noexcept;
   bool change() noexcept;
 
-  const double least_rate_;           // All rates are messages a nanosecond.
-  double rate_ = 0, other_rate_ = 0;  // Lately in this way, and when last seen in the other. 0 if unknown.
+  const double least_rate_;     // All rates are messages a nanosecond.
+  double kept_rate_ = 0;        // Lately. 0 if unknown.
+  double tried_rate_ = 0;       // In the latest try.
+  double alarming_rate_ = 0;    // Below this, the next try does not wait.
+  std::optional<double> lead_;  // Of spreading: the logarithm of a ratio of rates, smoothed over the tries.
   Phase phase_ = Phase::opening;
+  Step step_ = Step::keeping;
   Deadline began_, next_try_;
   std::uint64_t done_before_ = 0;
   std::chrono::nanoseconds patience_{};
-  unsigned chances_ = 0;  // The epochs that the try under way has left.
   bool one_core_ = false;
 };
 

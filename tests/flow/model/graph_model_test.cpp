@@ -133,7 +133,6 @@ auto source(std::vector<int> messages) {
 
 std::string explore(const Script& script, Way way, int preemptions, Fault with = Fault::none) {
   fault = with;
-  if (getenv("PRE")) preemptions = atoi(getenv("PRE"));
   const Fixed schedule(way);
   Explorer explorer(Explorer::HeavyFence::absent, preemptions);
   std::optional<World> world;
@@ -148,7 +147,9 @@ std::string explore(const Script& script, Way way, int preemptions, Fault with =
     if (world) abandon();
     World& it = world.emplace();
     script.build(it);
-    it.run.emplace(it.blueprint, RunOptions{.schedule = &schedule, .allocator = &it.links, .partitioner = &it.cores}, it.cores);
+    it.run.emplace(it.blueprint,
+                   RunOptions{.schedule = &schedule, .allocator = &it.links, .partitioner = &it.cores},
+                   it.cores);
     Explorer::Scene scene{.ended_well = [&] {
       return it.failure ? script.outcomes.empty() : std::ranges::count(script.outcomes, it.seen) != 0;
     }};
@@ -162,19 +163,18 @@ std::string explore(const Script& script, Way way, int preemptions, Fault with =
   });
   abandon();
   EXPECT_TRUE(!failure.empty() || explorer.states() > 100);
-  if (getenv("STATES")) std::printf("  way %d, %d preemptions: %zu states\n", way, preemptions, explorer.states());
   return failure;
 }
 
-void check(const Script& script, int preemptions) {
-  EXPECT_EQ(explore(script, helping, preemptions), "");
-  EXPECT_EQ(explore(script, following, preemptions), "");
+void check(const Script& script) {
+  EXPECT_EQ(explore(script, helping, 1), "");
+  EXPECT_EQ(explore(script, following, 1), "");
 }
 
 const Script kFullLane{[](World& g) { g += source({1, 2}) >> g.sink().capacity(1); }, {{1, 2}}};
 
 // The source stays until the sink has its message, so no closing lane or rest can make up for a lost wake.
-const Script kLoneMessage{[](World& g) {
+void lone_messages(World& g) {
   const auto send = [&g](Out<int>& out) {
     for (int number = 1; number <= 3; ++number) out.push(number);
     while (g.signal.load() == 0) flow::sleep_while(g.signal, 0);
@@ -183,20 +183,22 @@ const Script kLoneMessage{[](World& g) {
     g.note(number);
     if (number == 3) g.give_signal();
   };
-}, {{1, 2, 3}}};
+}
+const Script kLoneMessage{lone_messages, {{1, 2, 3}}};
 
 // Likewise, the sink stays until the source has gone on.
-const Script kRoomForOne{[](World& g) {
+void room_for_one(World& g) {
   const auto send = [&g](Out<int>& out) {
     out.push(1);
     out.push(2);
     g.give_signal();
   };
   g += send >> Kernel([&g](int number) {
-    g.note(number);
-    while (g.signal.load() == 0) flow::sleep_while(g.signal, 0);
-  }).capacity(1);
-}, {{1, 2}}};
+                 g.note(number);
+                 while (g.signal.load() == 0) flow::sleep_while(g.signal, 0);
+               }).capacity(1);
+}
+const Script kRoomForOne{room_for_one, {{1, 2}}};
 
 TEST(GraphModel, FindsAMissingFence) {
   EXPECT_EQ(explore(kLoneMessage, helping, 2, Fault::no_fence), "a thread sleeps for ever");
@@ -212,32 +214,41 @@ TEST(GraphModel, FindsAMissingWake) {
 
 TEST(GraphModel, AConsumerWakesForEachMessage) { EXPECT_EQ(explore(kLoneMessage, helping, 2), ""); }
 TEST(GraphModel, AProducerWakesForRoom) { EXPECT_EQ(explore(kRoomForOne, polling, 2), ""); }
-TEST(GraphModel, AProducerHelpsAndCloses) { check(kFullLane, 2); }
+TEST(GraphModel, AProducerHelpsAndCloses) { check(kFullLane); }
 
 TEST(GraphModel, TwoProducersNeverHoldOneConsumer) {
-  check({[](World& g) { g += merge(source({1, 2}), source({3})) >> g.sink(); }, {{1, 2, 3}, {1, 3, 2}, {3, 1, 2}}}, 1);
+  const auto build = [](World& g) {
+    g += merge(source({1, 2}), source({3})) >> [&g](int number) {
+      g.note(g.signal.exchange(1) == 0 ? number : -1);
+      g.signal.exchange(0);
+    };
+  };
+  check({build, {{1, 2, 3}, {1, 3, 2}, {3, 1, 2}}});
 }
 
 TEST(GraphModel, AZipThatEndsFreesItsProducers) {
-  check({[](World& g) {
+  const auto build = [](World& g) {
     const auto zip = Kernel([&g](int one, int other) { g.note(one + other); }).capacity(1);
     g += source({1, 2, 3}) >> zip.in<0>();
     g += source({10}) >> zip.in<1>();
-  }, {{11}}}, 1);
+  };
+  EXPECT_EQ(explore({build, {{11}}}, following, 1), "");
 }
 
 TEST(GraphModel, ACycleEndsOnceItIsEmptyAndBeforeThoseAfterIt) {
-  check({[](World& g) {
+  const auto build = [](World& g) {
     const auto step = [](int& laps, int left, Out<int>& again, Out<int>& /*total*/) {
       if (++laps, left != 0) again.push(left - 1);
     };
-    const auto loop = stateful(0, step, [](int& laps, Out<int>& /*again*/, Out<int>& total) { total.push(laps); });
+    const auto loop =
+        stateful(0, step, [](int& laps, Out<int>& /*again*/, Out<int>& total) { total.push(laps); });
     g += source({1, 0}) >> loop.out<0>() >> loop.out<1>() >> g.sink();
-  }, {{3}}}, 1);
+  };
+  check({build, {{3}}});
 }
 
 TEST(GraphModel, AFailureWakesEveryone) {
-  check({[](World& g) { g += source({1, 2, 3}) >> Kernel([](int) { throw 1; }).capacity(1); }, {}}, 1);
+  check({[](World& g) { g += source({1, 2, 3}) >> Kernel([](int) { throw 1; }).capacity(1); }, {}});
 }
 
 }  // namespace

@@ -61,9 +61,12 @@ class Atomic {
     return value_of(testing::last_look.second);
   }
   void store(T value, std::memory_order order = std::memory_order_seq_cst) {
-    if (order == std::memory_order_seq_cst && testing::fault != testing::Fault::weak_store) exchange(value);
-    else if (std::is_enum_v<T>) exchange(value);
-    else Explorer::current->store(word(), bits_of(value));
+    if (order == std::memory_order_seq_cst && testing::fault != testing::Fault::weak_store) {
+      exchange(value);
+    } else {
+      Explorer::current->store(
+          word(), bits_after(std::is_enum_v<T> ? Explorer::current->load_own(word()) : 0, value));
+    }
   }
   T exchange(T value) {
     return update([&](T) { return value; });
@@ -88,6 +91,9 @@ class Atomic {
       return static_cast<std::uint64_t>(value);
     }
   }
+  std::uint64_t bits_after(std::uint64_t before, T value) {
+    return bits_of(value) + (std::is_enum_v<T> ? (before / kOneChange + 1) * kOneChange : 0);
+  }
   [[nodiscard]] T value_of(std::uint64_t bits) const {
     if constexpr (std::is_pointer_v<T>) {
       return pointers_[bits];
@@ -102,7 +108,7 @@ class Atomic {
     testing::has_paused = false;
     const std::uint64_t before = Explorer::current->begin_update(word());
     const T old = value_of(before);
-    bits_ = bits_of(change(old)) + (std::is_enum_v<T> ? (before / kOneChange + 1) * kOneChange : 0);
+    bits_ = bits_after(before, change(old));
     return old;
   }
 
@@ -140,11 +146,14 @@ class Mutex {
 inline void fence() noexcept {
   static std::uint64_t unused = 0;
   const testing::OwnExceptions own;
-  if (testing::fault != testing::Fault::no_fence) testing::Explorer::current->begin_update({&unused, sizeof unused});
+  if (testing::fault != testing::Fault::no_fence)
+    testing::Explorer::current->begin_update({&unused, sizeof unused});
 }
 inline void fence_after_exchange() noexcept {}
 
-inline void park_on(Executor& /*executor*/, const Word& word, std::uint32_t expected) { sleep_while(word, expected); }
+inline void park_on(Executor& /*executor*/, const Word& word, std::uint32_t expected) {
+  sleep_while(word, expected);
+}
 inline void wake_on(Executor& /*executor*/, const Word& word) noexcept {
   if (testing::fault != testing::Fault::no_wake) wake_sleeper(word);
 }
