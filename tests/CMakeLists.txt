@@ -45,7 +45,7 @@ if(NOT MEMFERRY_SANITIZE)
   set_target_properties(test_graph_model PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
   target_include_directories(test_graph_model PRIVATE flow/model . ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(test_graph_model PRIVATE memferry GTest::gtest_main)
-  target_compile_options(test_graph_model PRIVATE -Og)
+  target_compile_options(test_graph_model PRIVATE $<$<CONFIG:Release>:-O1>)
   gtest_discover_tests(test_graph_model DISCOVERY_MODE PRE_TEST)
 endif()
 

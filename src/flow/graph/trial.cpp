@@ -61,8 +61,10 @@ bool Trial::judge(Deadline now, double rate) noexcept {
   }
   kept_rate_ = kept_rate_ == 0 ? rate : (kept_rate_ + rate) / 2;
   if (!one_core_ && kept_rate_ < least_rate_) return false;
+  if (kept_rate_ < least_rate_ / 2) return change();
   if (now < next_try_ && kept_rate_ > alarming_rate_) return false;
   step_ = Step::trying;
+  kept_rate_ = rate;
   return change();
 }
 
