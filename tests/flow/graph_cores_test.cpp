@@ -86,7 +86,8 @@ TEST(GraphCores, TwoProcessesShareTheCoresAndOneTakesThemBack) {
       const std::array threads{shares[0].allowed(kCores), processes == 2 ? shares[1].allowed(kCores) : 0};
       const double waited = std::max(0.0, 1 - double{kCores} / (threads[0] + threads[1]));
       for (std::size_t at = 0; at < processes; ++at) {
-        for (unsigned thread = 0; thread < threads[at]; ++thread) shares[at].observe(now, waited, kCores);
+        for (unsigned thread = 0; thread < threads[at]; ++thread)
+          shares[at].observe(now, waited, threads[0] + threads[1], kCores);
         used[at] += threads[at] / double{kTicks};
       }
     }
@@ -98,6 +99,18 @@ TEST(GraphCores, TwoProcessesShareTheCoresAndOneTakesThemBack) {
   EXPECT_GE(one + other, kCores);
   EXPECT_LE(one + other, kCores / 0.75);
   EXPECT_GT(simulate(1)[0], kCores - 1);
+}
+
+TEST(GraphCores, OneCrowdedThreadOfTwoGivesACoreUpAndAnIdleMachineReturnsIt) {
+  flow::CoreShare share;
+  Deadline now{1h};
+  for (int tick = 0; tick < 3; ++tick, now += 10ms) {
+    for (const double waited : {0.0, 0.5}) share.observe(now, waited, 3, 2);
+  }
+  share.observe(now, 0, 2, 2);
+  EXPECT_EQ(share.allowed(2), 1);
+  share.observe(now, 0, 1, 2);
+  EXPECT_EQ(share.allowed(2), 2);
 }
 
 // Keeps every worker busy until `enough()`, which it asks between messages. False if a minute passes first.

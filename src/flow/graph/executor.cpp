@@ -30,7 +30,12 @@ PerProcess<flow::CoreShare> core_share;
   std::uint64_t ran = 0, waited = 0;
   std::ifstream("/proc/thread-self/schedstat") >> ran >> waited;
   const auto lately = static_cast<double>(waited - std::exchange(waited_before, waited));
-  core_share.get().observe(now, std::min(lately / elapsed, 1.0), cores);
+  double load = 0;
+  unsigned runnable = cores;
+  // It matters only while cores have been given up. See proc_loadavg(5).
+  if (core_share.get().allowed(cores) < cores)
+    std::ifstream("/proc/loadavg") >> load >> load >> load >> runnable;
+  core_share.get().observe(now, std::min(lately / elapsed, 1.0), runnable, cores);
 }
 
 struct TaskWorker final : Executor::Worker {
