@@ -41,7 +41,7 @@ def pack(
         raise ValueError("a frame is not written to a terminal; name OUT, or give --force")
     with (
         _transfer(source, target, how) as (reader, writer),
-        files.Writer(writer, codec_name, shuffle, chunk_size, how.threads) as frame,
+        files.Writer(cast(BinaryIO, writer), codec_name, shuffle, chunk_size, how.threads) as frame,
     ):
         block = memoryview(bytearray(_block_size(how)))
         while size := reader.readinto(block):
@@ -55,7 +55,10 @@ def unpack(source: str, target: str | None, how: Manner) -> None:
         target = source.removesuffix(SUFFIX)
     if source == STANDARD and os.isatty(0) and not how.force:
         raise ValueError("a frame is not read from a terminal; name IN, or give --force")
-    with _transfer(source, target, how) as (reader, writer), files.PipeReader(reader, how.threads) as frame:
+    with (
+        _transfer(source, target, how) as (reader, writer),
+        files.PipeReader(cast(BinaryIO, reader), how.threads) as frame,
+    ):
         block = memoryview(bytearray(_block_size(how)))
         while size := frame.readinto(block):
             writer.write(block[:size])
@@ -76,7 +79,7 @@ def _unwinding_on(ending: signal.Signals) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _transfer(source: str, target: str, how: Manner) -> Iterator[tuple[BinaryIO, BinaryIO]]:
+def _transfer(source: str, target: str, how: Manner) -> Iterator[tuple[ends.Input, ends.Output]]:
     shown = not how.quiet and os.isatty(2) and not (target == STANDARD and os.isatty(1))
     with (
         _unwinding_on(signal.SIGTERM),
@@ -85,7 +88,7 @@ def _transfer(source: str, target: str, how: Manner) -> Iterator[tuple[BinaryIO,
         ends.writing(target, reader, how.force) as writer,
         _progress(reader) if shown else contextlib.nullcontext(),
     ):
-        yield cast(BinaryIO, reader), cast(BinaryIO, writer)
+        yield reader, writer
     if shown:
         sizes = f"{_core.format_size(reader.size)} to {_core.format_size(writer.size)}"
         share = f" ({writer.size / reader.size:.1%})" if 0 < writer.size < reader.size else ""

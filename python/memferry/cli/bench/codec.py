@@ -74,7 +74,7 @@ def means(rows: list[Row]) -> list[Row]:
 
 
 def panels(rows: list[Row]) -> list[chart.Panel]:
-    """Return the mean rates, the frames, and for each kind of data the effective bandwidth of a link.
+    """Return the mean rates, the streams, and for each kind of data the effective bandwidth of a link.
 
     That is a model from the measured figures: a core packs, the link carries and a core unpacks, all at once,
     so the slowest of the three sets the pace.
@@ -91,8 +91,9 @@ def panels(rows: list[Row]) -> list[chart.Panel]:
                 axes.loglog(links, np.minimum(links * 100 / share, slower_end), color=colour, label=label)
         axes.set(xlabel="link, MB/s", ylabel="effective MB/s")
         axes.set_title(f"codec: {kind}, modelled with a core at each end", loc="right", fontsize=10)
-        axes.legend(fontsize=7, frameon=False)
+        axes.legend(fontsize=7, frameon=False, loc="lower right", ncols=2)
+        axes.set_ylim(bottom=2)
         axes.spines[["top", "right"]].set_visible(False)
 
-    others = [row for row in rows if row.case.rpartition(", ")[0] not in codec_data.KINDS]
+    others = [row for row in rows if row.case.startswith(_MEAN) or row.unit == "s"]
     return [*(functools.partial(draw, kind) for kind in codec_data.KINDS), *chart.bars(others)]
