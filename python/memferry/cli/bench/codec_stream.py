@@ -43,7 +43,7 @@ def _race(settings: Settings, kind: str, codec: str) -> list[Row]:
     seconds = {row.who: row for row in rows if row.unit == "s"}
     decoding = seconds["memferry, with no disk"]
     slower = max(decoding, seconds["memferry, the disk alone"], key=lambda row: row.value)
-    # The packed array never waits longer for the disk, so it wins wherever the raw one takes longer than that.
+    # The packed array never waits longer for the disk, so it wins where the raw one outlasts decoding.
     even = dataclasses.replace(
         decoding,
         case=f"{case}: it wins on a disk slower than",
