@@ -106,7 +106,7 @@ def _cuda_links(pageable: Array) -> dict[str, Link]:
     peers = {"cuMemcpy": link(pageable)}
     if _pytorch_has_cuda():
         peers["PyTorch"] = _PyTorch("cuda:0").link(pageable)
-    return peers | {"limit": link(np.frombuffer(block, np.uint8))}
+    return peers | {"limit": link(np.frombuffer(memoryview(block), np.uint8))}
 
 
 class _PyTorch:
