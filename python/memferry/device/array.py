@@ -154,7 +154,7 @@ class DeviceArray:
         memory, offset = _core.native_memory(self._region)
         data = cl.Buffer.from_int_ptr(memory)
         # Retaining the cl_mem alone would not keep the pool from giving it out again.
-        data.memferry_owner = self  # type: ignore[attr-defined]
+        data.memferry_owner = self
         return pyopencl.array.Array(
             queue, self._shape, self._dtype, data=data, offset=offset, strides=self._strides
         )

@@ -46,7 +46,8 @@ def dtype_named(name: str) -> Dtype:
     if name in _EXTENDED:
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        extended: Dtype = np.dtype(getattr(ml_dtypes, name))
+        return extended
     return np.dtype(name)
 
 
