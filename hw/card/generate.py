@@ -1,4 +1,4 @@
-"""Write the C header, the SystemVerilog package and the manual's tables from interface.toml.
+"""Write the C and SystemVerilog headers and the manual's tables from interface.toml.
 
 With --check, write nothing and fail if one of them is stale.
 """
@@ -53,14 +53,14 @@ def c_header(interface: Table) -> Iterator[str]:
     yield "\n#endif"
 
 
-def package(interface: Table) -> Iterator[str]:
-    """Yield the lines of the SystemVerilog package."""
-    yield f"// {NOTICE}\n// verilator lint_off UNUSEDPARAM\npackage card_if;"
+def verilog_header(interface: Table) -> Iterator[str]:
+    """Yield the lines that card_pkg includes."""
+    yield f"// {NOTICE}\n// verilator lint_off UNUSEDPARAM"
     for name, value, _ in values(interface):
-        yield f"  localparam int {name} = 'h{value:x};"
+        yield f"localparam int {name} = 'h{value:x};"
     for name, low, width in fields(interface["registers"], interface["words"], interface["records"]):
-        yield f"  localparam int {name}_LOW = {low};\n  localparam int {name}_BITS = {width};"
-    yield "endpackage\n// verilator lint_on UNUSEDPARAM"
+        yield f"localparam int {name}_LOW = {low};\nlocalparam int {name}_BITS = {width};"
+    yield "// verilator lint_on UNUSEDPARAM"
 
 
 def tables(interface: Table) -> Iterator[str]:
@@ -87,7 +87,7 @@ def main() -> None:
     generated = "\n".join(tables(interface))
     wanted = {
         CARD / "include/memferry_card_interface.h": "\n".join(c_header(interface)) + "\n",
-        CARD / "rtl/card_if.sv": "\n".join(package(interface)) + "\n",
+        CARD / "rtl/card_interface.svh": "\n".join(verilog_header(interface)) + "\n",
         manual: re.sub(r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end -->)", generated + "\n", manual.read_text()),
     }
     for path, text in wanted.items():
