@@ -84,6 +84,10 @@ set_target_properties(memferry_malloc PROPERTIES
 
 include(cmake/kernels.cmake)
 include(cmake/install.cmake)
+include(hw/common/verilate.cmake)
+if(verilator_program)
+  add_subdirectory(hw/card)
+endif()
 if(MEMFERRY_PYTHON)
   add_subdirectory(bindings)
   add_subdirectory(bench ${only_on_request})

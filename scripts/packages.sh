@@ -7,6 +7,8 @@ case ${1:-} in
     wanted=(g++ ccache cmake ninja-build pkg-config python3-dev python3-venv libboost-context-dev libhwloc-dev
       libhwy-dev libmimalloc-dev libnuma-dev libpmem2-dev liburing-dev nlohmann-json3-dev opencl-c-headers)
     wanted+=(liblz4-dev libxxhash-dev libzstd-dev)
+    # For the simulators of hw/.
+    wanted+=(verilator)
     # For the benches.
     wanted+=(libatomic-queue-dev libconcurrentqueue-dev libjemalloc-dev libmemkind-dev libreaderwriterqueue-dev
       libtbb-dev libzmq3-dev zlib1g-dev)

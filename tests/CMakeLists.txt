@@ -65,3 +65,7 @@ endif()
 # The kernels' macros would reach the other files of a unity build.
 set_source_files_properties(move/simulated_kernels.cpp PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)
+
+if(verilator_program)
+  add_subdirectory(card_rtl)
+endif()

@@ -48,21 +48,12 @@ module card_cutter #(
   typedef enum logic [3:0] {Choose, Load, Resume, Next, Locate, Cut, Translate, Emit, Store, Fence} state_e;
   typedef logic [PieceBits:0] bytes_t;
 
-  typedef struct packed {
-    card_pkg::space_t space;
-    logic [63:0] host_table;
-    card_pkg::host_pages_t host_pages;
-    card_pkg::slot_t consumed;
-    logic [AddressBits:0] done;  // Bytes of the current command.
-    bytes_t spent;  // Of the turn.
-  } context_t;
-
   state_e state_q;
   card_pkg::function_t owner_q, next;
   card_pkg::slot_t arrived;
   card_pkg::command_t command;
   card_pkg::status_t status;
-  context_t loaded, own_q, updated;
+  card_pkg::cutter_context_t loaded, own_q, updated;
   logic [AddressBits-1:0] source_q, destination_q;
   logic [AddressBits:0] left, left_q;
   logic [AddressBits-PieceBits-1:0] host_page, known_page_q;

@@ -40,17 +40,10 @@ module card_fetcher #(
 
   typedef enum logic [1:0] {Choose, Load, Fetch, Store} state_e;
 
-  typedef struct packed {
-    logic [63:0] ring;
-    card_pkg::order_t order;
-    logic [31:0] fetched;
-    logic halted;
-  } context_t;
-
   state_e state_q;
   card_pkg::function_t owner_q, next;
   card_pkg::slot_t consumed, buffered;
-  context_t own, updated;
+  card_pkg::fetcher_context_t own, updated;
   logic [31:0] tail, pending;
   logic [255:0] descriptor;
   logic running_q, next_valid, choose, wanted, past_ring, lookup_ready, store, freed;

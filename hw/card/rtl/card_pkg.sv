@@ -88,6 +88,30 @@ package card_pkg;
   } request_t;
   localparam int RequestBits = 1 + (64 - LineBits) + (BurstBits + 1);
 
+  // What three stages keep for each function.
+  typedef struct packed {
+    logic [63:0] ring;
+    order_t order;
+    logic [31:0] fetched;
+    logic halted;
+  } fetcher_context_t;
+
+  typedef struct packed {
+    space_t space;
+    logic [63:0] host_table;
+    host_pages_t host_pages;
+    slot_t consumed;
+    logic [AddressBits:0] done;  // Bytes of the current command.
+    logic [PieceBits:0] spent;  // Of the turn.
+  } cutter_context_t;
+
+  typedef struct packed {
+    logic [63:0] completions;
+    order_t order;
+    logic [31:0] completed;
+    status_t status;
+  } retirer_context_t;
+
   // The longest burst from a line with these low bits.
   function automatic logic [BurstBits:0] burst_from(input logic [BurstBits-1:0] line,
                                                     input logic [PieceBits-LineBits:0] left);

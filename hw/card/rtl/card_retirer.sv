@@ -34,18 +34,11 @@ module card_retirer (
 
   typedef enum logic [2:0] {Load, Collect, Complete, Decide, Interrupt, Store} state_e;
 
-  typedef struct packed {
-    logic [63:0] completions;
-    card_pkg::order_t order;
-    logic [31:0] completed;
-    card_pkg::status_t status;
-  } context_t;
-
   state_e state_q;
   card_pkg::outcome_t outcome;
   card_pkg::burst_t bursts, collected_q;
   card_pkg::status_t status;
-  context_t own, updated;
+  card_pkg::retirer_context_t own, updated;
   logic [card_pkg::FUNCTIONS-1:0] armed;
   logic [63:0] address;
   logic [31:0] count;

@@ -1,0 +1,10 @@
+# Each test has one thread, so TSan has nothing to find.
+if(MEMFERRY_SANITIZE STREQUAL thread)
+  return()
+endif()
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(test_card_rtl ${sources})
+unite_by_folder(test_card_rtl ${sources})
+target_link_libraries(test_card_rtl PRIVATE memferry_card_sim GTest::gtest_main)
+target_compile_options(test_card_rtl PRIVATE $<$<CONFIG:Release>:-O1>)
+gtest_discover_tests(test_card_rtl DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
