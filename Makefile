@@ -9,7 +9,7 @@ export CCACHE_DIR := $(CURDIR)/build/ccache
 export CCACHE_BASEDIR := $(CURDIR)
 
 # Folders too, so that removing a file counts as a change.
-SOURCES := $(shell find include src bindings bench python cmake -name __pycache__ -prune -o -print) \
+SOURCES := $(shell find include src bindings bench python cmake hw -name __pycache__ -prune -o -print) \
            CMakeLists.txt pyproject.toml
 
 .PHONY: setup run tools test test-gpu sanitized-builds sanitize lint format clean

@@ -1,5 +1,8 @@
 # A program for each .cpp. `memferry bench` runs them from the package's libexec folder.
 file(GLOB programs CONFIGURE_DEPENDS *.cpp)
+if(NOT verilator_program)
+  list(FILTER programs EXCLUDE REGEX /card.cpp$)
+endif()
 foreach(source ${programs})
   cmake_path(GET source STEM name)
   add_executable(bench_${name} ${source})
@@ -16,6 +19,12 @@ target_link_libraries(bench_migrate PRIVATE PkgConfig::dependencies)
 # It times the reference 842 codec, which has none either.
 target_include_directories(bench_codec PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(bench_codec PRIVATE PkgConfig::dependencies)
+
+if(verilator_program)
+  target_link_libraries(bench_card PRIVATE memferry_card_sim verilated_card_mmu)
+  # It counts the RTL's cycles, so its own speed does not matter.
+  target_compile_options(bench_card PRIVATE -O0)
+endif()
 
 # Gives those benches a peer and defines MEMFERRY_BENCH_<name>. Without its library they have one peer fewer.
 function(add_peer name library)

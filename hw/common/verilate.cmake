@@ -22,6 +22,9 @@ target_include_directories(verilated SYSTEM PUBLIC ${verilator_root}/include ${v
 target_compile_definitions(verilated PUBLIC VM_TRACE=$<BOOL:${MEMFERRY_WAVEFORMS}>)
 target_link_libraries(verilated PUBLIC Threads::Threads)
 
+# Makes the models' headers, which clang-tidy needs.
+add_custom_target(verilate)
+
 # add_verilated_model(TOP LIST [ARGUMENT...]) defines the library verilated_TOP, whose header is VTOP.h.
 # LIST names the sources, one a line and relative to itself. Included files lie in rtl/ beside it.
 function(add_verilated_model top list)
@@ -40,7 +43,10 @@ function(add_verilated_model top list)
             --Mdir ${folder} --top-module ${top} -I${design}/rtl ${ARGN} ${sources}
     COMMAND sh -c "cat \"$0\"/*.cpp > \"$0.cpp\"" ${folder}
     COMMENT "Verilating ${top}" VERBATIM COMMAND_EXPAND_LISTS)
+  add_custom_target(verilate_${top} DEPENDS ${folder}.cpp)
+  add_dependencies(verilate verilate_${top})
   add_verilator_library(verilated_${top} ${folder}.cpp -O1)
+  add_dependencies(verilated_${top} verilate_${top})
   target_include_directories(verilated_${top} SYSTEM PUBLIC ${folder})
   target_link_libraries(verilated_${top} PUBLIC verilated)
 endfunction()

@@ -6,5 +6,10 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(test_card_rtl ${sources})
 unite_by_folder(test_card_rtl ${sources})
 target_link_libraries(test_card_rtl PRIVATE memferry_card_sim GTest::gtest_main)
-target_compile_options(test_card_rtl PRIVATE $<$<CONFIG:Release>:-O1>)
+# Most of their time is in the simulator.
+target_compile_options(test_card_rtl PRIVATE -O0)
 gtest_discover_tests(test_card_rtl DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+
+if(NOT MEMFERRY_SANITIZE)
+  add_test(NAME card_isolation_proof COMMAND ${PROJECT_SOURCE_DIR}/hw/card/formal/prove.sh)
+endif()

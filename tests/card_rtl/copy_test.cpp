@@ -14,7 +14,8 @@ class CardRtl : public testing::Test {
   Simulator& card = *bench.card;
   Testbench::Function& first = bench.start_open(1);
 
-  static bool same(const Bytes& one, std::size_t at, const Bytes& other, std::size_t other_at, std::size_t size) {
+  static bool same(const Bytes& one, std::size_t at, const Bytes& other, std::size_t other_at,
+                   std::size_t size) {
     return std::memcmp(&one[at], &other[other_at], size) == 0;
   }
 
@@ -33,7 +34,8 @@ TEST(CardRtlAlignment, EveryPairOfOffsetsCopiesExactly) {
   auto& function = bench.start_open(511);
   Bytes expected = bench.memory;
   for (unsigned pair = 0; pair < 64 * 64; ++pair) {
-    const std::size_t to = pair * 256 + pair % 64, from = pair % 1000 * 192 + pair / 64, size = 1 + pair % 131;
+    const std::size_t to = pair * 256 + pair % 64, from = pair % 1000 * 192 + pair / 64,
+                      size = 1 + pair % 131;
     bench.submit(function, descriptor(MFC_OP_TO_CARD, to, from, size));
     std::memcpy(&expected[to], &bench.host[from], size);
   }
@@ -66,7 +68,7 @@ TEST_F(CardRtl, ABadDescriptorFaultsAloneAndChangesNothing) {
   bench.map_card(1, 2, 0, kNone);
   bench.map_card(1, 3, 0, kRead);
   bench.map_card(1, 4, 0, kWrite);
-  bench.map_card(1, 5, kMemoryBytes / kPageBytes, kBoth);  // No such frame.
+  bench.map_card(1, 5, kMemoryBytes / kPageBytes, kBoth);      // No such frame.
   bench.map_card(1, 2 + kMemoryBytes / kPageBytes, 0, kBoth);  // No such page.
   bench.map_host(first, 10, 0, kRead);
   bench.map_host(first, 11, 0, kWrite);
@@ -118,10 +120,12 @@ TEST_F(CardRtl, BusErrorsCompleteAndPassOnNoBytes) {
   expect_working(first);
   EXPECT_EQ(bench.execute(first, descriptor(MFC_OP_FILL, 2 * kPageBytes, 0, 9000)), MFC_STATUS_BUS_ERROR);
   EXPECT_EQ(bench.execute(first, descriptor(MFC_OP_FROM_CARD, 0, 0, 64)), MFC_STATUS_OK);
-  EXPECT_EQ(bench.execute(first, descriptor(MFC_OP_FROM_CARD, 0, 2 * kPageBytes + 3, 200)), MFC_STATUS_BUS_ERROR);
+  EXPECT_EQ(bench.execute(first, descriptor(MFC_OP_FROM_CARD, 0, 2 * kPageBytes + 3, 200)),
+            MFC_STATUS_BUS_ERROR);
   EXPECT_TRUE(same(bench.host, 0, Bytes(200), 0, 200));
   for (const int kind : {0, 1, 2}) {
-    const std::uint64_t lines[] = {Testbench::kHostBase + 640, first.table, first.ring + 32 * first.submitted};
+    const std::uint64_t lines[] = {Testbench::kHostBase + 640, first.table,
+                                   first.ring + 32 * first.submitted};
     bench.unreadable = lines[kind] / kBeatBytes * kBeatBytes;
     EXPECT_EQ(bench.execute(first, descriptor(MFC_OP_TO_CARD, 0, 0, 60'000)), MFC_STATUS_BUS_ERROR) << kind;
   }
@@ -132,7 +136,9 @@ TEST_F(CardRtl, BusErrorsCompleteAndPassOnNoBytes) {
 TEST_F(CardRtl, InterruptsComeWhenAskedForAndAfterTheCompletion) {
   mfc_descriptor work = descriptor(MFC_OP_FILL, 0, 0, 100);
   const auto interrupts_after = [&] {
-    bench.on_completion = [before = first.interrupts](auto& function) { EXPECT_EQ(function.interrupts, before); };
+    bench.on_completion = [before = first.interrupts](auto& function) {
+      EXPECT_EQ(function.interrupts, before);
+    };
     bench.submit(first, work);
     settle();
     return first.interrupts;
@@ -147,7 +153,8 @@ TEST_F(CardRtl, InterruptsComeWhenAskedForAndAfterTheCompletion) {
 
 TEST_F(CardRtl, AStoppedFunctionLeavesALongFillAndStartsAfresh) {
   auto& doomed = bench.start_open(2);
-  for (int count = 0; count < 40; ++count) bench.submit(doomed, descriptor(MFC_OP_FILL, kPageBytes, 0, kPageBytes));
+  for (int count = 0; count < 40; ++count)
+    bench.submit(doomed, descriptor(MFC_OP_FILL, kPageBytes, 0, kPageBytes));
   expect_working(first);
   bench.stop(doomed);
   const Bytes memory = bench.memory;
@@ -161,7 +168,8 @@ TEST_F(CardRtl, AStoppedFunctionLeavesALongFillAndStartsAfresh) {
 
 TEST_F(CardRtl, NothingReachesAWithdrawnPageAfterAFence) {
   for (const bool on_host : {true, false}) {
-    bench.submit(first, on_host ? descriptor(MFC_OP_FROM_CARD, 0, 0, kHostBytes) : descriptor(MFC_OP_FILL, 0, 0, kPageBytes));
+    bench.submit(first, on_host ? descriptor(MFC_OP_FROM_CARD, 0, 0, kHostBytes)
+                                : descriptor(MFC_OP_FILL, 0, 0, kPageBytes));
     card.run(1000);
     for (std::size_t page = 0; page < first.host_pages; ++page) bench.map_host(first, page, page, kNone);
     bench.map_card(1, 0, 0, on_host ? kBoth : kNone);
@@ -201,11 +209,13 @@ TEST(CardRtlFunctions, AllOfThemRunAtOnceInSpacesOfTheirOwn) {
     auto& function = bench.start(id, id ^ 0x155, 1, 0);
     for (unsigned part = 0; part < 2; ++part) {
       const std::size_t at = (id * 2 + part) * 1024;
-      bench.queue(function, descriptor(MFC_OP_FILL, 7 * kPageBytes + at, id % 256 * 0x0101010101010101, 1000));
+      bench.queue(function,
+                  descriptor(MFC_OP_FILL, 7 * kPageBytes + at, id % 256 * 0x0101010101010101, 1000));
       std::memset(&expected[id % 2 * kPageBytes + at], static_cast<int>(id), 1000);
     }
   }
-  for (unsigned id = 0; id < MFC_FUNCTIONS; ++id) bench.card->write(id * MFC_WINDOW_BYTES + MFC_REG_DOORBELL, 2);
+  for (unsigned id = 0; id < MFC_FUNCTIONS; ++id)
+    bench.card->write(id * MFC_WINDOW_BYTES + MFC_REG_DOORBELL, 2);
   EXPECT_FALSE(bench.card->run(100'000));
   EXPECT_TRUE(bench.memory == expected);
 }

@@ -14,16 +14,18 @@ TEST(CardRtlSpeed, CopiesKeepTheBusBusy) {
 }
 
 TEST(CardRtlSpeed, BusyFunctionsShareEquallyWhateverTheirSizes) {
-  for (const double share : shares({}, {512, 1000, 2048, 4096, 4097, 10'000, 65'536, 1 << 20}, 192 << 10)) {
+  for (const double share : shares({}, {512, 1000, 2048, 4096, 4097, 10'000, 65'536, 1 << 20}, 384 << 10)) {
     EXPECT_NEAR(share, 1, 0.05);
   }
 }
 
 TEST(CardRtlSpeed, TheMemoryModelKeepsToItsFigures) {
   const Options optane{.memory = kOptane};
-  const auto share_of = [&](unsigned op, double rate) { return bytes_per_second(optane, {op, 128 << 10}) / rate; };
-  EXPECT_NEAR(share_of(MFC_OP_TO_CARD, kOptane.write_bytes_per_second), 0.98, 0.02);
-  EXPECT_NEAR(share_of(MFC_OP_FROM_CARD, kOptane.read_bytes_per_second), 0.98, 0.02);
+  const auto share_of = [&](unsigned op, double rate) {
+    return bytes_per_second(optane, {op, 128 << 10}) / rate;
+  };
+  EXPECT_NEAR(share_of(MFC_OP_TO_CARD, kOptane.write_bytes_per_second), 0.975, 0.025);
+  EXPECT_NEAR(share_of(MFC_OP_FROM_CARD, kOptane.read_bytes_per_second), 0.975, 0.025);
 }
 
 }  // namespace

@@ -130,9 +130,14 @@ module card_cutter #(
   always_ff @(posedge clk_i) begin
     case (state_q)
       Choose: begin
-        owner_q <= next;
-        if (fence_i) state_q <= Fence;
-        else if (next_valid) state_q <= Load;
+        if (fence_i) begin
+          entry_known_q <= 1'b0;
+          state_q <= Fence;
+        end else if (next_valid) begin
+          entry_known_q <= entry_known_q && next == owner_q;
+          owner_q <= next;
+          state_q <= Load;
+        end
       end
       Load: begin
         running_q <= running_i[owner_q];
@@ -140,7 +145,6 @@ module card_cutter #(
       end
       Resume: begin
         own_q <= loaded;
-        entry_known_q <= 1'b0;
         state_q <= running_q ? Next : Choose;
       end
       Next: state_q <= more && !own_q.spent[PieceBits] ? Locate : Store;
@@ -172,7 +176,10 @@ module card_cutter #(
       Store: if (store) state_q <= Choose;
       default: if (piece_ready_i) state_q <= Choose;
     endcase
-    if (!rst_ni) state_q <= Choose;
+    if (!rst_ni) begin
+      state_q <= Choose;
+      entry_known_q <= 1'b0;
+    end
   end
 
   run_queue #(.Bits(FunctionBits)) turns (

@@ -1,5 +1,5 @@
-// Translates a piece's host end through its function's table in host memory. Nothing is cached beyond a turn,
-// so a fence is all that it takes to withdraw a page.
+// Translates a piece's host end through its function's table in host memory. Only the last entry is used
+// again, and never across descriptors or a fence.
 module card_host_mmu (
     input  logic clk_i,
     input  logic rst_ni,

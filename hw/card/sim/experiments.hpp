@@ -47,9 +47,10 @@ inline double bytes_per_second(const Options& options, const Traffic& traffic) {
   return bytes * kClockHz / static_cast<double>(cycles_for(options, traffic));
 }
 
-/// Has a function for each of `sizes` read `each` bytes in copies of that size. Returns what each has received
-/// when the first is done, as a multiple of an equal share.
-inline std::vector<double> shares(const Options& options, const std::vector<std::size_t>& sizes, std::size_t each) {
+/// Has a function for each of `sizes` read `each` bytes in copies of that size. Returns what each has
+/// received when the first is done, as a multiple of an equal share.
+inline std::vector<double> shares(const Options& options, const std::vector<std::size_t>& sizes,
+                                  std::size_t each) {
   Testbench bench = testbench_for(options, each * sizes.size());
   std::vector<Testbench::Function*> functions;
   for (std::size_t index = 0; index < sizes.size(); ++index) {
@@ -65,7 +66,8 @@ inline std::vector<double> shares(const Options& options, const std::vector<std:
     most = std::max(most, received[at / each] += bytes);
     total += bytes;
   };
-  for (const auto* function : functions) bench.write_register(*function, MFC_REG_DOORBELL, function->submitted);
+  for (const auto* function : functions)
+    bench.write_register(*function, MFC_REG_DOORBELL, function->submitted);
   bench.run_until([&] { return most == each; });
 
   std::vector<double> result;

@@ -103,8 +103,8 @@ class VerilatedCard final : public Simulator {
     card_.interrupt_ready_i = !late_interrupts_();
     set_clock(false);
 
-    link_.accept({card_.host_read_o != 0, card_.host_write_o != 0, card_.host_address_o, card_.host_burstcount_o,
-                  card_.host_byteenable_o, card_.host_writedata_o.data()});
+    link_.accept({card_.host_read_o != 0, card_.host_write_o != 0, card_.host_address_o,
+                  card_.host_burstcount_o, card_.host_byteenable_o, card_.host_writedata_o.data()});
     memory_.accept({card_.memory_read_o != 0, card_.memory_write_o != 0, card_.memory_address_o,
                     card_.memory_burstcount_o, card_.memory_byteenable_o, card_.memory_writedata_o.data()});
     expect(card_.interrupt_valid_o || !interrupt_waits_, "an interrupt stays while it waits");

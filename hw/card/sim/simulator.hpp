@@ -17,7 +17,8 @@ inline constexpr double kBusBytesPerSecond = kClockHz * kBeatBytes;
 inline constexpr std::size_t kPageBytes = std::size_t{1} << 20;
 inline constexpr std::size_t kMemoryBytes = std::size_t{1} << 28;
 
-/// How fast a link or a memory is. The default is ideal: it answers in the next cycle and keeps up with the bus.
+/// How fast a link or a memory is. The default is ideal: it answers in the next cycle and keeps up with the
+/// bus.
 struct Timing {
   double read_ns = 0;   ///< From a request to its first data.
   double write_ns = 0;  ///< From a write's data until it is in place, and durable.

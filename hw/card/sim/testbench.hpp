@@ -32,11 +32,16 @@ inline mfc_descriptor descriptor(unsigned op, std::uint64_t destination, std::ui
 
 /// Bytes that are seeded noise.
 inline Bytes noise(std::size_t size, std::uint64_t seed) {
+  // It repeats, but not at a distance of whole lines.
+  constexpr std::size_t kPeriod = 65'521;
   Bytes bytes(size);
-  for (std::size_t at = 0; at + 8 <= size; at += 8) {
+  for (std::size_t at = 0; at + 8 <= std::min(size, kPeriod); at += 8) {
     seed = seed * 6364136223846793005 + 1442695040888963407;
     const std::uint64_t word = seed ^ seed >> 32;
     std::memcpy(&bytes[at], &word, 8);
+  }
+  for (std::size_t at = kPeriod; at < size; at += kPeriod) {
+    std::memcpy(&bytes[at], bytes.data(), std::min(kPeriod, size - at));
   }
   return bytes;
 }
@@ -77,9 +82,9 @@ class Testbench : Host {
   /// Starts a function with an empty host table. The reference stays valid.
   Function& start(unsigned id, unsigned space, unsigned order, std::uint64_t host_pages) {
     // No more aligned than the card demands.
-    Function& function = functions_.emplace_back(
-        Function{id, space, order, host_pages, allocate(host_pages * 8, 8),
-                 allocate(sizeof(mfc_descriptor) << order, 32), allocate(sizeof(mfc_completion) << order, 8)});
+    Function& function = functions_.emplace_back(Function{
+        id, space, order, host_pages, allocate(host_pages * 8, 8),
+        allocate(sizeof(mfc_descriptor) << order, 32), allocate(sizeof(mfc_completion) << order, 8)});
     // A usable entry lies past the table's end, for a card that would look there.
     map_host(function, host_pages, 0, kBoth);
     card->write(MFC_REG_RING, function.ring);
@@ -93,7 +98,8 @@ class Testbench : Host {
 
   /// Starts a function that sees all of both memories as they lie.
   Function& start_open(unsigned id, unsigned order = 6) {
-    for (std::size_t frame = 0; frame < memory.size() / kPageBytes; ++frame) map_card(id, frame, frame, kBoth);
+    for (std::size_t frame = 0; frame < memory.size() / kPageBytes; ++frame)
+      map_card(id, frame, frame, kBoth);
     Function& function = start(id, id, order, host.size() / kHostPage);
     for (std::size_t page = 0; page < function.host_pages; ++page) map_host(function, page, page, kBoth);
     return function;
@@ -146,7 +152,8 @@ class Testbench : Host {
   Bytes host, memory;
   std::unique_ptr<Simulator> card;
   std::function<void(Function&)> on_completion;  ///< Is called in the cycle in which one arrives.
-  std::uint64_t unreadable = 0;                  ///< The bus address of a line whose reads fail.
+  std::function<void(std::size_t at, std::size_t bytes)> on_data;  ///< Likewise for a write to `host`.
+  std::uint64_t unreadable = 0;  ///< The bus address of a line whose reads fail.
 
  private:
   void check_patience(std::uint64_t start) const {
@@ -167,19 +174,22 @@ class Testbench : Host {
   bool read(std::uint64_t address, std::span<std::byte> into) override {
     if (address == unreadable) return false;
     const bool data = address >= kHostBase;
-    std::memcpy(into.data(), data ? &host.at(address - kHostBase) : &driver_.at(address - kDriverBase), into.size());
+    std::memcpy(into.data(), data ? &host.at(address - kHostBase) : &driver_.at(address - kDriverBase),
+                into.size());
     return true;
   }
 
   void write(std::uint64_t address, std::span<const std::byte> from) override {
     if (address >= kHostBase) {
       std::memcpy(&host.at(address - kHostBase), from.data(), from.size());
+      if (on_data) on_data(address - kHostBase, from.size());
       return;
     }
     for (Function& function : functions_) {
       mfc_completion completion{};
       const std::size_t slot = function.statuses.size() % (1U << function.order);
-      if (address != function.completions + slot * sizeof completion || from.size() != sizeof completion) continue;
+      if (address != function.completions + slot * sizeof completion || from.size() != sizeof completion)
+        continue;
       std::memcpy(&completion, from.data(), sizeof completion);
       if (completion.count != function.statuses.size() + 1) break;
       function.statuses.push_back(completion.status);

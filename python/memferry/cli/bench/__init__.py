@@ -35,6 +35,7 @@ NAMES = (
     "hashtable",
     "placement",
     "cluster",
+    "card",
 )
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import sys
 
 from memferry._core import format_size
 from memferry.cli.bench import chart

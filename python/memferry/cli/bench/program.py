@@ -10,10 +10,14 @@ from memferry import _core
 from memferry.cli.bench.race import Row
 
 
+def program_path(bench: str) -> Path:
+    return Path(_core.__file__).parent / "libexec" / f"bench_{bench}"
+
+
 def run_program(bench: str, parts: Iterable[Mapping[str, object]] = (), /, **arguments: object) -> list[Row]:
     """Run bench/`bench`.cpp with NAME=VALUE for each argument, and then for those of each part."""
     words = _words(arguments) + [word for part in parts for word in ("--", *_words(part))]
-    program = Path(_core.__file__).parent / "libexec" / f"bench_{bench}"
+    program = program_path(bench)
     result = subprocess.run([program, *words], capture_output=True, text=True, check=False)
     if result.returncode:
         cause = signal.strsignal(-result.returncode) if result.returncode < 0 else result.stderr
