@@ -41,7 +41,7 @@ def c_header(interface: Table) -> Iterator[str]:
     yield "#ifndef MEMFERRY_CARD_INTERFACE_H\n#define MEMFERRY_CARD_INTERFACE_H\n\n#include <linux/types.h>\n"
     for name, value, doc in values(interface):
         yield f"#define MFC_{name} {value:#x}U /* {doc} */"
-    yield "\n/* MFC_PUT(MMU_PAGE, 3) places a value in its field, and MFC_GET(MMU_PAGE, word) takes it out. */"
+    yield "\n/* MFC_PUT(MMU_PAGE, 3) places a value in its field; MFC_GET(MMU_PAGE, word) takes it out. */"
     yield "#define MFC_PUT(field, value) (((__u64)(value) << MFC_##field##_SHIFT) & MFC_##field##_MASK)"
     yield "#define MFC_GET(field, word) (((word) & MFC_##field##_MASK) >> MFC_##field##_SHIFT)\n"
     for name, low, width in fields(interface["registers"], interface["words"]):
@@ -67,11 +67,14 @@ def tables(interface: Table) -> Iterator[str]:
     """Yield the lines of the manual's tables."""
 
     def bits(layout: Table) -> str:
-        return ", ".join(f"`{name}` {low + width - 1}:{low}" for name, (low, width) in layout.get("fields", {}).items())
+        return ", ".join(
+            f"`{name}` {low + width - 1}:{low}" for name, (low, width) in layout.get("fields", {}).items()
+        )
 
     yield "| offset | register | access | meaning | fields |\n|---|---|---|---|---|"
     for name, register in interface["registers"].items():
-        yield f"| {register['offset']:#05x} | `{name}` | {register['access']} | {register['doc']} | {bits(register)} |"
+        cells = f"{register['offset']:#05x}", f"`{name}`", register["access"], register["doc"], bits(register)
+        yield f"| {' | '.join(cells)} |"
     yield "\n| in host memory | where | fields |\n|---|---|---|"
     for name, record in (interface["records"] | interface["words"]).items():
         yield f"| {name.replace('_', ' ')} | {record['doc']} | {bits(record)} |"
@@ -88,7 +91,9 @@ def main() -> None:
     wanted = {
         CARD / "include/memferry_card_interface.h": "\n".join(c_header(interface)) + "\n",
         CARD / "rtl/card_interface.svh": "\n".join(verilog_header(interface)) + "\n",
-        manual: re.sub(r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end -->)", generated + "\n", manual.read_text()),
+        manual: re.sub(
+            r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end -->)", generated + "\n", manual.read_text()
+        ),
     }
     for path, text in wanted.items():
         if "--check" not in sys.argv:

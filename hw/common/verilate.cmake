@@ -1,7 +1,13 @@
 # Builds Verilator models. Each is one translation unit, and they share one build of Verilator's runtime.
 # Without Verilator, verilator_program is false and nothing is defined.
 option(MEMFERRY_WAVEFORMS "Let the simulators write VCD files, which makes them slower to build" OFF)
-find_program(verilator_program verilator)
+function(is_verilator_5 result program)
+  execute_process(COMMAND ${program} --version OUTPUT_VARIABLE version)
+  if(NOT version MATCHES "^Verilator 5")
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+find_program(verilator_program verilator VALIDATOR is_verilator_5)
 if(NOT verilator_program)
   message(STATUS "This build lacks the hardware simulators: they need Verilator 5")
   return()
@@ -35,10 +41,10 @@ function(add_verilated_model top list)
   list(TRANSFORM sources PREPEND ${design}/)
   file(GLOB headers ${design}/rtl/*.svh)
   set(folder ${CMAKE_CURRENT_BINARY_DIR}/V${top})
-  # Expanding 512-bit operations word by word would double the time to compile.
+  # The low limit keeps 512-bit operations as calls, so there is less to compile.
   add_custom_command(OUTPUT ${folder}.cpp ${folder}/V${top}.h DEPENDS ${sources} ${headers}
     COMMAND ${CMAKE_COMMAND} -E rm -rf ${folder}
-    COMMAND ${verilator_program} --cc --assert -O3 --expand-limit 3 $<$<BOOL:${MEMFERRY_WAVEFORMS}>:--trace>
+    COMMAND ${verilator_program} --cc --assert -Wno-fatal -O3 --expand-limit 3 $<$<BOOL:${MEMFERRY_WAVEFORMS}>:--trace>
             $<$<BOOL:${MEMFERRY_WAVEFORMS}>:--trace-structs>
             --Mdir ${folder} --top-module ${top} -I${design}/rtl ${ARGN} ${sources}
     COMMAND sh -c "cat \"$0\"/*.cpp > \"$0.cpp\"" ${folder}

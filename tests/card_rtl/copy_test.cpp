@@ -100,6 +100,13 @@ TEST_F(CardRtl, ABadDescriptorFaultsAloneAndChangesNothing) {
   expect_working(first);
 }
 
+TEST_F(CardRtl, ThePieceAfterAFaultyOneCarriesNoEarlierCopysBytes) {
+  expect_working(first);
+  bench.map_host(first, 0, 0, kNone);
+  EXPECT_EQ(bench.execute(first, descriptor(MFC_OP_FROM_CARD, 0, 9001, 5000)), MFC_STATUS_HOST_FAULT);
+  EXPECT_TRUE(same(bench.host, kHostPage, bench.memory, 9001 + kHostPage, 5000 - kHostPage));
+}
+
 TEST_F(CardRtl, ADoorbellPastTheRingOrBackwardHaltsOnlyItsFunction) {
   for (const std::uint32_t jump : {65U, ~0U, 1U << 31}) {
     auto& wild = bench.start_open(2);

@@ -39,7 +39,7 @@
 #define MFC_REG_START 0x130U /* physical write: starts a stopped function, with an empty ring of 2^`ring_order` descriptors */
 #define MFC_REG_STOP 0x138U /* physical write: stops a function and drops its queued work; a `FENCE` must follow */
 
-/* MFC_PUT(MMU_PAGE, 3) places a value in its field, and MFC_GET(MMU_PAGE, word) takes it out. */
+/* MFC_PUT(MMU_PAGE, 3) places a value in its field; MFC_GET(MMU_PAGE, word) takes it out. */
 #define MFC_PUT(field, value) (((__u64)(value) << MFC_##field##_SHIFT) & MFC_##field##_MASK)
 #define MFC_GET(field, word) (((word) & MFC_##field##_MASK) >> MFC_##field##_SHIFT)
 

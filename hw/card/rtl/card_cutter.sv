@@ -60,7 +60,8 @@ module card_cutter #(
   logic [2*PhysicalBits-1:0] physical;
   logic [1:0] allowed;
   bytes_t source_room, destination_room, room, bytes, bytes_q;
-  logic running_q, next_valid, choose, none_woken, arrive, more, store, backward, uses_host, last, entry_known_q;
+  logic running_q, next_valid, choose, none_woken, arrive, more, store, backward, uses_host, last;
+  logic continues_q;  // The last piece of any function was of this command.
 
   // The bytes from an address to the end of its page or, going backward, from the page's start up to it.
   function automatic logic [PieceBits:0] room_at(input logic [PieceBits-1:0] offset, input logic reversed);
@@ -91,7 +92,7 @@ module card_cutter #(
   assign piece_valid_o = state_q == Emit || state_q == Fence;
   assign fence_sent_o = state_q == Choose && fence_i;
   assign read_entry_o = state_q == Emit && status == card_pkg::Ok && uses_host &&
-      !(entry_known_q && host_page == known_page_q);
+      !(continues_q && host_page == known_page_q);
   assign entry_address_o = own_q.host_table + 64'({host_page, 3'b0});
 
   always_comb begin
@@ -110,6 +111,7 @@ module card_cutter #(
     piece_o.outcome.status = status;
     piece_o.route = command.route;
     piece_o.bytes = bytes_q;
+    piece_o.follows = continues_q && !backward;
     piece_o.destination = command.route.to_host ? 64'(destination_q) : 64'(physical[PhysicalBits+:PhysicalBits]);
     if (command.route.fill) piece_o.source = command.source;
     else if (command.route.from_host) piece_o.source = 64'(source_q);
@@ -131,10 +133,10 @@ module card_cutter #(
     case (state_q)
       Choose: begin
         if (fence_i) begin
-          entry_known_q <= 1'b0;
+          continues_q <= 1'b0;
           state_q <= Fence;
         end else if (next_valid) begin
-          entry_known_q <= entry_known_q && next == owner_q;
+          continues_q <= continues_q && next == owner_q;
           owner_q <= next;
           state_q <= Load;
         end
@@ -168,7 +170,7 @@ module card_cutter #(
           own_q.spent <= own_q.spent + bytes_q;
           own_q.done <= last ? '0 : own_q.done + (AddressBits + 1)'(bytes_q);
           own_q.consumed <= own_q.consumed + (SlotBits + 1)'(last);
-          entry_known_q <= !last;
+          continues_q <= !last;
           known_page_q <= host_page;
           state_q <= Next;
         end
@@ -178,7 +180,7 @@ module card_cutter #(
     endcase
     if (!rst_ni) begin
       state_q <= Choose;
-      entry_known_q <= 1'b0;
+      continues_q <= 1'b0;
     end
   end
 

@@ -64,6 +64,7 @@ package card_pkg;
     logic [63:0] destination;
     logic [63:0] source;
     logic [PieceBits:0] bytes;
+    logic follows;  // It starts where the piece just before it ends, in the same descriptor.
   } piece_t;
 
   // A piece whose reads are under way, as the writer needs it.

@@ -32,11 +32,12 @@ module card_reader (
   state_e state_q;
   card_pkg::piece_t piece_q;
   card_pkg::lines_t lines_in, read_q;
+  logic [PieceBits-LineBits-1:0] line_in_page;
   card_pkg::line_t line;
   card_pkg::burst_t burst;
   logic [NumberBits-1:0] passed_q, retired_q, unretired, last_writer;
   logic [LineBits-1:0] source_byte, first_byte;
-  logic moves, reads, accepted;
+  logic moves, reads, previous_read_q, straddles, resumes, accepted;
 
   function automatic logic [HashBits:0] bucket(input logic on_host, input logic [2*HashBits-1:0] page);
     bucket = {on_host, page[HashBits-1:0] ^ page[2*HashBits-1:HashBits]};
@@ -55,9 +56,13 @@ module card_reader (
   assign reads = moves && !piece_q.route.fill;
   assign source_byte = piece_q.source[LineBits-1:0];
   assign first_byte = piece_q.destination[LineBits-1:0];
-  assign lines_in = reads ? lines_of(source_byte, piece_q.bytes) : '0;
+  assign straddles = reads && source_byte > first_byte;
+  // The writer still has the line in which the last piece ended. That saves an unaligned copy a cycle a page.
+  assign resumes = straddles && piece_q.follows && previous_read_q;
+  assign lines_in = reads ? lines_of(source_byte, piece_q.bytes) - 7'(resumes) : '0;
 
-  assign line = {piece_q.source[63:PieceBits], piece_q.source[PieceBits-1:LineBits] + read_q[PieceBits-LineBits-1:0]};
+  assign line_in_page = piece_q.source[PieceBits-1:LineBits] + read_q[PieceBits-LineBits-1:0] + 6'(resumes);
+  assign line = {piece_q.source[63:PieceBits], line_in_page};
   assign burst = card_pkg::burst_from(line[card_pkg::BurstBits-1:0], lines_in - read_q);
   assign request_o = {1'b0, line, burst};
   assign host_valid_o = state_q == Read && piece_q.route.from_host;
@@ -77,7 +82,7 @@ module card_reader (
     job_o.first_byte = first_byte;
     job_o.last_byte = first_byte + piece_q.bytes[LineBits-1:0] - 1'b1;
     job_o.shift = source_byte - first_byte - 1'b1;
-    job_o.straddles = reads && source_byte > first_byte;
+    job_o.straddles = straddles && !resumes;
   end
 
   always_ff @(posedge clk_i) begin
@@ -88,7 +93,7 @@ module card_reader (
         if (valid_i && ready_o) state_q <= Wait;
       end
       Wait: begin
-        if (!reads) state_q <= Pass;
+        if (lines_in == '0) state_q <= Pass;
         else if (last_writer - retired_q >= unretired) state_q <= Read;
       end
       Read: begin
@@ -99,7 +104,8 @@ module card_reader (
       end
       default: begin
         passed_q <= passed_q + 1'b1;
-        state_q  <= Take;
+        previous_read_q <= reads;
+        state_q <= Take;
       end
     endcase
     if (retired_i) retired_q <= retired_q + 1'b1;

@@ -78,7 +78,7 @@ module card_writer (
       if (failed) data_o <= '0;
       else if (job.route.fill) data_o <= {8{job.pattern}};
       else data_o <= funnel({current, previous_q}, job.shift);
-      previous_q <= current[511:8];
+      if (take) previous_q <= error ? '0 : current[511:8];
       byteenable_o <= (sent_q == '0 ? {64{1'b1}} << job.first_byte : {64{1'b1}}) &
           (ends ? {64{1'b1}} >> ~job.last_byte : {64{1'b1}});
       if (opens) request_o <= {1'b1, line, burst};

@@ -29,7 +29,7 @@ struct Timing {
 };
 
 inline constexpr Timing kIdeal{};
-/// PCIe 3.0 x16 with payloads of 256 bytes.
+/// PCIe 3.0 x16 with payloads of 256 bytes. The latencies here and below are estimates.
 inline constexpr Timing kPcie{800, 400, 14.2e9, 14.2e9};
 /// One channel of DDR4-2133, which is faster than the bus.
 inline constexpr Timing kDram{120, 120, kBusBytesPerSecond, kBusBytesPerSecond, kBeatBytes, false};

@@ -34,7 +34,7 @@ class _Copies:
 
 def cases(settings: Settings) -> list[Case]:
     if not program_path("card").exists():
-        print("memferry: the card bench is left out; install Verilator and build again", file=sys.stderr)
+        print("memferry: not measured on the card: install Verilator and build again", file=sys.stderr)
         return []
     volume = int(min(max(settings.scale, 1 / 256), 4) * 256) * (16 << 10)
     return [functools.partial(case, volume) for case in (_targets, _fairness, _by_size, _by_threads)]
