@@ -30,11 +30,13 @@ module card_mmu #(
   assign frame = set_word_i[card_pkg::MMU_FRAME_LOW+:card_pkg::MMU_FRAME_BITS];
   assign unused_word = ^set_word_i;
   // Cut to size, a page or a frame that does not exist would stand for another.
-  assign rights = frame >> FrameBits == '0 ? {set_word_i[card_pkg::MMU_WRITE_LOW], set_word_i[card_pkg::MMU_READ_LOW]} : '0;
+  assign rights = frame >> FrameBits == '0 ?
+      {set_word_i[card_pkg::MMU_WRITE_LOW], set_word_i[card_pkg::MMU_READ_LOW]} : '0;
 
   always_ff @(posedge clk_i) begin
     if (set_i && page >> IndexBits == '0) begin
-      entries_q[{set_word_i[card_pkg::MMU_SPACE_LOW+:SpaceBits], page[IndexBits-1:0]}] <= {frame[FrameBits-1:0], rights};
+      entries_q[{set_word_i[card_pkg::MMU_SPACE_LOW+:SpaceBits], page[IndexBits-1:0]}] <=
+          {frame[FrameBits-1:0], rights};
     end
   end
 

@@ -63,7 +63,8 @@ module card_registers #(
   assign space_o = word_o[card_pkg::START_SPACE_LOW+:card_pkg::SpaceBits];
   assign order_o = word_o[card_pkg::START_RING_ORDER_LOW+:card_pkg::START_RING_ORDER_BITS];
   assign geometry = 64'(PageBits) << card_pkg::GEOMETRY_PAGE_BITS_LOW |
-      64'(VirtualBits) << card_pkg::GEOMETRY_VIRTUAL_BITS_LOW | 64'(PhysicalBits) << card_pkg::GEOMETRY_PHYSICAL_BITS_LOW;
+      64'(VirtualBits) << card_pkg::GEOMETRY_VIRTUAL_BITS_LOW |
+      64'(PhysicalBits) << card_pkg::GEOMETRY_PHYSICAL_BITS_LOW;
 
   flags #(.Bits(FunctionBits)) running (
       .clk_i, .rst_ni,
