@@ -8,6 +8,7 @@ target_link_libraries(memferry_card_sim PRIVATE verilated_card)
 target_compile_options(memferry_card_sim PRIVATE $<$<CONFIG:Release>:-O1>)
 set_target_properties(memferry_card_sim PROPERTIES
   CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+install(TARGETS memferry_card_sim LIBRARY DESTINATION lib COMPONENT sdk)
 if(MEMFERRY_PYTHON)
   install(TARGETS memferry_card_sim LIBRARY DESTINATION memferry COMPONENT python)
 endif()
