@@ -58,7 +58,7 @@ target_compile_features(memferry PUBLIC cxx_std_20)
 target_compile_options(memferry PRIVATE -fno-semantic-interposition -ftls-model=initial-exec)
 target_include_directories(memferry
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
-  PRIVATE src)
+  PRIVATE src hw/card/include hw/card/driver)
 target_link_libraries(memferry PRIVATE PkgConfig::dependencies nlohmann_json::nlohmann_json Threads::Threads)
 find_path(opencl_headers CL/cl.h REQUIRED)
 target_include_directories(memferry SYSTEM PRIVATE ${opencl_headers} ${cuda_headers})

@@ -1,3 +1,4 @@
+#include "memferry/move/card.hpp"
 #include "memferry/cache/cache.hpp"
 
 #include <nanobind/stl/optional.h>
@@ -24,7 +25,7 @@ Memory memory_of(const Region& region, bool writable) {
 
 // Python makes an array of either.
 nb::object bytes_for_policy(const Region& region, bool writable) {
-  return is_device(*region.place) ? nb::cast(region) : nb::cast(memory_of(region, writable));
+  return is_device_or_card(*region.place) ? nb::cast(region) : nb::cast(memory_of(region, writable));
 }
 
 // Policies run on the thread that called the cache, which has let go of the GIL.
@@ -60,7 +61,7 @@ void set_policies(CacheOptions& options, nb::handle placement, nb::handle copier
 template <class Call>
 auto on_region(nb::handle array, Call call) {
   const ReleaseAfter release_after;
-  const Region region = region_of(array);
+  const Region region = nb::isinstance<Region>(array) ? nb::cast<Region>(array) : region_of(array);
   const WithoutGil unlocked;
   return call(region);
 }

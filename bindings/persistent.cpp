@@ -2,11 +2,13 @@
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <array>
 
 #include "bindings.hpp"
+#include "memferry/move/card.hpp"
 
 namespace memferry::bindings {
 namespace {
@@ -15,7 +17,10 @@ namespace {
 std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 nb::bytes bytes_of_text(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
-Memory memory_of_buffer(const Buffer& buffer) { return {buffer.span(), true, buffer.region().owner}; }
+std::variant<Memory, Region> memory_of_buffer(const Buffer& buffer) {
+  if (!buffer.place().addressable) return buffer.region();
+  return Memory{buffer.span(), true, buffer.region().owner};
+}
 
 template <class Call>
 auto without_gil(const Call& call) {
@@ -23,7 +28,7 @@ auto without_gil(const Call& call) {
   return call();
 }
 
-Memory create_named(const PersistentStore& store, const nb::bytes& name, std::uint64_t size,
+std::variant<Memory, Region> create_named(const PersistentStore& store, const nb::bytes& name, std::uint64_t size,
                     const nb::bytes& note, nb::handle init) {
   CreateOptions options{.note = text_of(note)};
   if (!init.is_none()) {
@@ -77,6 +82,13 @@ void bind_persistent(nb::module_& module) {
       },
       "array"_a);
   module.def("persistent_places", persistent_places);
+  module.def("card_places", card_places);
+  module.def(
+      "share_on_card",
+      [](const Place& card, const nb::bytes& name, unsigned mode) {
+        without_gil([&, text = text_of(name)] { share_on_card(card, text, mode); });
+      },
+      "card"_a, "name"_a, "mode"_a);
 }
 
 }  // namespace memferry::bindings

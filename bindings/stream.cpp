@@ -35,7 +35,10 @@ void make_stream(ArrayStream* self, const std::vector<std::pair<nb::handle, bool
       continue;
     }
     if (nb::isinstance<nb::tuple>(array)) {
-      views.emplace_back(PackedArray(nb::cast<Region>(array[0]), nb::cast<ArrayInfo>(array[1])));
+      auto bytes = nb::cast<Region>(array[0]);
+      bytes.writable = bytes.writable && write_back;
+      options.write_back = options.write_back || write_back;
+      views.emplace_back(PackedArray(std::move(bytes), nb::cast<ArrayInfo>(array[1])));
       continue;
     }
     ArrayView view = view_of(array);

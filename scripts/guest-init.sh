@@ -37,6 +37,10 @@ ln -s /proc/self/fd /dev/fd
 for folder in proc sys dev; do mount -o rbind "/$folder" "/merged/$folder"; done
 mount -t cgroup2 cgroup2 /merged/sys/fs/cgroup
 ip link set lo up
+if [ -e /mfcard.ko ]; then
+  cp /mfcard.ko /merged/
+  insmod /mfcard.ko
+fi
 
 # shellcheck disable=SC1091 # guest.sh writes it
 . /command

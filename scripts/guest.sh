@@ -10,6 +10,9 @@
 #   node 0  512 MiB of DRAM, CPU 0       node 2  128 MiB of HBM, near CPU 0
 #   node 1  512 MiB of DRAM, CPU 1       node 3  256 MiB of slow memory, near CPU 1
 #   /mnt/pmem  ext4 with DAX (fsdax)     /dev/dax1.0  devdax; each is an NVDIMM of 126 MiB
+#
+# If GUEST_CARD is the path of the program qemu_card, the guest also has the offload card, as /dev/mfcard0.
+# Its driver is built for the guest's kernel, and the guest keeps it at /mfcard.ko.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -50,13 +53,41 @@ fetch_kernel() (
   mv ready "$kept"
 )
 
+# Leaves the headers of that very kernel in $kept/headers.
+fetch_headers() (
+  cd "$work"
+  version=$(modinfo -F vermagic "$kept/modules/9p.ko" | cut -d' ' -f1)
+  needs=$(apt-cache depends "linux-headers-$version" | awk '/Depends: linux-(headers|kbuild)/ { print $2 }')
+  mkdir headers
+  # shellcheck disable=SC2086 # a word for each package
+  if ! (cd headers && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "linux-headers-$version" $needs); then
+    echo "Cannot download the headers of Linux $version. Run apt-get update, and delete build/guest." >&2
+    exit 1
+  fi
+  for package in headers/*.deb; do dpkg-deb -x "$package" headers && rm "$package"; done
+  # Debian's own names the folder that it would be installed in.
+  ln -s "usr/src/linux-headers-$version" headers/build
+  echo "include ../$(basename headers/usr/src/*-common)/Makefile" >headers/build/Makefile
+  mv headers "$kept/"
+)
+
+# Builds from a copy, since Kbuild writes beside the sources.
+build_driver() {
+  [[ -d $kept/headers ]] || fetch_headers
+  cp -rup "$scripts"/../hw/card/{driver,include} "$kept/"
+  env -u MAKEFLAGS make -s -j2 -C "$kept/headers/build" M="$(realpath "$kept/driver")" CONFIG_DEBUG_INFO_BTF_MODULES= >&2
+  cp "$kept/driver/mfcard.ko" "$work/initramfs/"
+}
+
+mkdir "$work/initramfs"
+card=${GUEST_CARD:+$(realpath -e "$GUEST_CARD")}
 {
   flock 9
   [[ -d $kept ]] || fetch_kernel
+  [[ -z $card ]] || build_driver
 } 9>"${kept%/*}/lock"
 
 command=(/usr/bin/env -C "$PWD" -i HOME=/root "PATH=$PATH" "PYTHONPATH=${PYTHONPATH:-}" "$@")
-mkdir "$work/initramfs"
 cp -r /bin/busybox "$kept/modules" "$work/initramfs/"
 cp "$scripts/guest-init.sh" "$work/initramfs/init"
 echo "set -- ${command[*]@Q}" >"$work/initramfs/command"
@@ -77,8 +108,11 @@ node_options=("cpus=0" "cpus=1" "initiator=0" "initiator=1")
 gigabytes_a_second=(100 50 400 15 50 100 60 30)
 nanoseconds=(100 200 120 400 200 100 220 300)
 machine=()
+# The card's process maps the guest's memory.
+backend=memory-backend-ram
+[[ -z $card ]] || backend=memory-backend-memfd,share=on
 for node in 0 1 2 3; do
-  machine+=(-object "memory-backend-ram,id=node$node,size=${sizes[node]}"
+  machine+=(-object "$backend,id=node$node,size=${sizes[node]}"
     -numa "node,nodeid=$node,memdev=node$node,${node_options[node]}")
 done
 for pair in {0..7}; do
@@ -97,7 +131,7 @@ kernel_options=(console=ttyS0 quiet panic=-1 numa_balancing=disable mitigations=
 
 seconds=${GUEST_SECONDS:-100}
 ended=0
-timeout --foreground "$seconds" qemu-system-x86_64 -nodefaults -display none -nic none -no-reboot \
+timeout --foreground "$seconds" ${card:+"$card"} qemu-system-x86_64 -nodefaults -display none -nic none -no-reboot \
   -accel tcg -cpu max,la57=off -smp 2,sockets=2 -machine q35,hmat=on,nvdimm=on,sata=off,i8042=off \
   -m 1408M,slots=2,maxmem=4G "${machine[@]}" -smbios type=1,product=memferry-guest \
   -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \

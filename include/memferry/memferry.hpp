@@ -19,6 +19,7 @@
 #include "memferry/memory/persistent.hpp"
 #include "memferry/memory/place_guard.hpp"
 #include "memferry/memory/where.hpp"
+#include "memferry/move/card.hpp"
 #include "memferry/move/device.hpp"
 #include "memferry/move/dsa.hpp"
 #include "memferry/move/migrate.hpp"

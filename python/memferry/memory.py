@@ -18,7 +18,7 @@ from memferry.packed import PackedArray
 
 Array = npt.NDArray[Any]
 
-_DEVICE_KINDS = ("gpu", "cl")
+_DEVICE_KINDS = ("gpu", "cl", "card")
 
 
 def empty(

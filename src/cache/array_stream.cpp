@@ -263,6 +263,7 @@ class ArrayStream::Pipeline {
       ArrayView part = schedule_.select(source.array(), load.rows);
       load.arrays.push_back(source.is_packed() ? source.decode(std::move(part), load.rows, stats_)
                                                : source.load(std::move(part), copy_threads(), stats_));
+      load.arrays.back().first_row = load.rows.start;
     }
     copies_memory_ = stats_.bytes_copied != before.bytes_copied;
     ahead_.push_back(std::move(load));

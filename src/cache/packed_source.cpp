@@ -23,8 +23,8 @@ PackedArray::PackedArray(Frame stored)
 
 PackedArray::PackedArray(Region bytes, ArrayInfo described)
     : plain(std::move(bytes)), array(std::move(described)) {
-  if (plain.place == nullptr || !is_packed(*plain.place)) {
-    throw Error::invalid("these bytes are not at a packed place; stream them as a plain array");
+  if (plain.place == nullptr || !(is_packed(*plain.place) || is_card(*plain.place))) {
+    throw Error::invalid("these bytes are not at a packed place or on a card; stream them as a plain array");
   }
 }
 
@@ -58,7 +58,12 @@ PackedSource::PackedSource(PackedArray packed, const StreamOptions& options)
 
 ArrayView PackedSource::outline() const {
   const ArrayInfo& array = packed_.array;
-  return {nullptr, array.item_size, array.shape, std::vector<std::int64_t>(array.shape.size())};
+  return {nullptr, array.item_size, array.shape, std::vector<std::int64_t>(array.shape.size()),
+          on_card() && packed_.plain.writable && !array.fortran_order};
+}
+
+std::string PackedSource::name() const {
+  return packed_.frame ? packed_.frame->name() : on_card() ? packed_.plain.place->name : "packed memory";
 }
 
 std::vector<std::int64_t> PackedSource::strides_of_tile(std::uint64_t row_count) const {
@@ -94,7 +99,7 @@ std::uint64_t PackedSource::work(std::uint64_t row_count, bool gathers) const {
   return gathers ? size : std::min(size, 8 * row_count * cell_size_);
 }
 
-Ticket PackedSource::load(const Region& tile, Rows rows, std::span<const std::uint64_t> gathered) const {
+std::vector<Transfer> PackedSource::transfers_to(const Region& tile, Rows rows, std::span<const std::uint64_t> gathered) const {
   const Runs runs = runs_of(rows.count(), !gathered.empty());
   const std::uint64_t per_column = gathered.empty() ? 1 : gathered.size();
   std::vector<Transfer> transfers(runs.count);
@@ -104,7 +109,19 @@ Ticket PackedSource::load(const Region& tile, Rows rows, std::span<const std::ui
     transfers[run] = {tile.slice(run * runs.size, runs.size),
                       packed_.plain.slice(packed_.array.offset + cell * cell_size_, runs.size)};
   }
-  return mover_->copy(std::move(transfers), {.hints = hints_});
+  return transfers;
+}
+
+Ticket PackedSource::load(const Region& tile, Rows rows, std::span<const std::uint64_t> gathered) const {
+  return mover_->copy(transfers_to(tile, rows, gathered), {.hints = hints_});
+}
+
+Ticket PackedSource::store(const Region& tile, Rows rows, std::span<const std::uint64_t> gathered,
+                           const Ticket* after) const {
+  if (tile.size == 0) return {};
+  std::vector<Transfer> transfers = transfers_to(tile, rows, gathered);
+  for (Transfer& transfer : transfers) std::swap(transfer.dst, transfer.src);
+  return mover_->copy(std::move(transfers), {.after = after});
 }
 
 std::string PackedSource::explain_route(const Place& device) const {

@@ -2,12 +2,13 @@
 
 #include <span>
 
+#include "memferry/move/card.hpp"
 #include "memferry/cache/array_stream.hpp"
 
 namespace memferry {
 
-/// Decodes rows of an array that lies in a frame or at "packed". A tile has no gaps, and the array's order of
-/// axes.
+/// Decodes rows of an array that lies in a frame or at "packed", or copies those of one on a card. A tile has
+/// no gaps, and the array's order of axes.
 class PackedSource {
  public:
   /// Throws if the array does not lie within its bytes.
@@ -27,7 +28,12 @@ class PackedSource {
   /// Starts to decode `rows` into `tile`, or if `gathered` is not empty, those rows.
   [[nodiscard]] Ticket load(const Region& tile, Rows rows, std::span<const std::uint64_t> gathered) const;
 
-  [[nodiscard]] std::string name() const { return packed_.frame ? packed_.frame->name() : "packed memory"; }
+  /// The other way. Requires that outline() is writable.
+  [[nodiscard]] Ticket store(const Region& tile, Rows rows, std::span<const std::uint64_t> gathered,
+                             const Ticket* after) const;
+
+  [[nodiscard]] bool on_card() const noexcept { return is_card(*packed_.plain.place); }
+  [[nodiscard]] std::string name() const;
 
   /// Where large tiles are decoded on their way to `device`, and why.
   [[nodiscard]] std::string explain_route(const Place& device) const;
@@ -38,6 +44,8 @@ class PackedSource {
     std::uint64_t count, size;
   };
   [[nodiscard]] Runs runs_of(std::uint64_t row_count, bool gathers) const;
+  [[nodiscard]] std::vector<Transfer> transfers_to(const Region& tile, Rows rows,
+                                                   std::span<const std::uint64_t> gathered) const;
 
   PackedArray packed_;
   Mover* mover_;

@@ -3,6 +3,7 @@
 
 #include "cache/read_geometry.hpp"
 #include "cache/tile_source.hpp"
+#include "memferry/move/card.hpp"
 #include "move/device/allocation.hpp"
 
 namespace memferry {
@@ -58,6 +59,8 @@ TileSource::Loaded TileSource::room_on_device(const ArrayView& part) const {
       .part = part, .tile = in_c_order(part), .on_device = Buffer(*device_, part.size_bytes()).region()};
   loaded.tile.writable = part.writable;
   if (loaded.on_device.size == 0) return loaded;
+  loaded.tile.owner = loaded.on_device.owner;
+  if (is_card(*device_)) return loaded;
   device::Allocation::of(loaded.on_device).staging_budget = staging_budget_;
   loaded.tile.owner = device::lease(loaded.on_device);
   return loaded;
@@ -119,6 +122,7 @@ Ticket TileSource::store_from_device(const Loaded& loaded, Rows interior, unsign
   if (!writes_back() || src.size == 0) return computed;
   const ArrayView dst = rows_of(loaded.part, interior);
   CopyOptions options{.after = &computed, .hints = {.threads = threads, .background = true}};
+  if (packed_) return packed_->store(src, loaded.in_source(interior), dst.rows, &computed);
 
   if (const std::optional<Layout> runs = long_runs(dst)) {
     require_in_file(dst);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "cache/read_geometry.hpp"
+#include "memferry/move/card.hpp"
 #include "memferry/memory/where.hpp"
 #include "memferry/move/device.hpp"
 #include "memferry/move/mover.hpp"
@@ -41,7 +42,7 @@ std::vector<std::int64_t> packed_like(const ArrayView& part) {
 }
 
 const Place* device_named(const std::string& name) {
-  return !name.empty() && is_device(find_place(name)) ? &find_place(name) : nullptr;
+  return !name.empty() && is_device_or_card(find_place(name)) ? &find_place(name) : nullptr;
 }
 
 const Place& place_of_tiles(const std::string& name) {
@@ -94,6 +95,8 @@ const Place& TileSource::place_when_resident() const {
 }
 
 std::string TileSource::explain(std::optional<unsigned> threads) const {
+  if (packed_ && packed_->on_card())
+    return "tiles are copied from " + packed_->name() + " to " + (device_ != nullptr ? *device_ : place_).name;
   if (packed_)
     return "tiles are decoded from " + packed_->name() + " into " +
            (device_ != nullptr ? device_->name + ": " + packed_->explain_route(*device_) : place_.name);
@@ -207,7 +210,7 @@ TileSource::Loaded TileSource::load_to_host(ArrayView part, std::optional<unsign
 TileSource::Loaded TileSource::decode(ArrayView part, Rows rows, StreamStats& stats) const {
   const std::uint64_t bytes = part.size_bytes();
   if (bytes == 0) return load(std::move(part), {}, stats);
-  stats.bytes_decoded += bytes;
+  (packed_->on_card() ? stats.bytes_copied : stats.bytes_decoded) += bytes;
   if (device_ != nullptr && decodes_in_c_order(part)) {
     Loaded loaded = room_on_device(part);
     loaded.ticket = packed_->load(loaded.on_device, rows, part.rows);
@@ -215,7 +218,7 @@ TileSource::Loaded TileSource::decode(ArrayView part, Rows rows, StreamStats& st
   }
   const Buffer buffer(place_, bytes);
   ArrayView tile{buffer.data(), part.item_size,       part.shape, packed_->strides_of_tile(rows.count()),
-                 false,         buffer.region().owner};
+                 part.writable, buffer.region().owner};
   Ticket ticket = packed_->load(buffer.region(), rows, part.rows);
   Loaded on_host{std::move(part), std::move(tile), std::move(ticket)};
   return device_ != nullptr ? upload(std::move(on_host), 0) : std::move(on_host);
@@ -269,6 +272,11 @@ void TileSource::reserve_disk_space(const ArrayView& part) const {
 
 Ticket TileSource::store(const Loaded& loaded, Rows interior, unsigned threads) const {
   if (device_ != nullptr) return store_from_device(loaded, interior, threads);
+  if (packed_) {
+    const ArrayView rows = rows_of(loaded.tile, interior);
+    return packed_->store(Region::of(rows.hull(), rows.owner), loaded.in_source(interior),
+                          rows_of(loaded.part, interior).rows, nullptr);
+  }
   return store_from_host(rows_of(loaded.part, interior), rows_of(loaded.tile, interior),
                          {.hints = {.threads = threads, .background = advice_.has_value()}});
 }

@@ -25,6 +25,10 @@ class TileSource {
     /// For a tile on a device: its bytes. `tile` then has no data, and its owner is the consumer's.
     Region on_device;
     std::vector<Ticket> earlier;  ///< The copies that `ticket` follows.
+
+    /// For an array with no address: the row at which the tile starts.
+    std::uint64_t first_row = 0;
+    [[nodiscard]] Rows in_source(Rows rows) const { return {first_row + rows.start, first_row + rows.stop}; }
   };
 
   /// What a tile of some number of rows costs.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "memferry/memory/mapping.hpp"
+#include "memferry/move/card.hpp"
 #include "memferry/move/device.hpp"
 #include "memferry/move/dsa.hpp"
 #include "memferry/move/packed.hpp"
@@ -23,7 +24,7 @@ std::vector<std::shared_ptr<Engine>> every_engine() {
   const auto dsa = make_dsa_engine(), cpu = make_cpu_engine(), file = make_file_engine(),
              packed = make_packed_engine();
   const DeviceEngineOptions staging{{cpu, file, packed}};
-  return {dsa, cpu, file, make_cuda_engine(staging), make_opencl_engine(staging), packed};
+  return {dsa, cpu, file, make_cuda_engine(staging), make_opencl_engine(staging), packed, make_card_engine()};
 }
 
 struct SharedMover {

@@ -97,7 +97,7 @@ struct PackedArray {
   /// The same on one axis, in the order in which it is stored. Throws if its items have another size.
   PackedArray(Frame stored, std::uint64_t item_size);
 
-  /// An array in `bytes`, which are at a packed place.
+  /// An array in `bytes`, which are at a packed place. Or on a card, and then it can be written back.
   PackedArray(Region bytes, ArrayInfo described);
 
   std::optional<Frame> frame;

@@ -115,6 +115,10 @@ class Stream {
   explicit Stream(const Frame& frame, StreamOptions options = {})
       : stream_(ArrayStream::of({PackedArray(frame, sizeof(T))}, std::move(options))) {}
 
+  /// The items in `bytes`, which are on a card or at a packed place.
+  explicit Stream(const Region& bytes, StreamOptions options = {})
+      : stream_(ArrayStream::of({items_of(bytes)}, std::move(options))) {}
+
   [[nodiscard]] Iterator begin() { return Iterator(stream_); }
   [[nodiscard]] std::default_sentinel_t end() const noexcept { return {}; }
 
@@ -124,6 +128,14 @@ class Stream {
   [[nodiscard]] std::string explain() const { return stream_.explain(); }
 
  private:
+  static PackedArray items_of(Region bytes) {
+    if (bytes.size % sizeof(T) != 0) {
+      throw Error::invalid(std::to_string(bytes.size) + " bytes are not whole items of " + std::to_string(sizeof(T)));
+    }
+    bytes.writable = bytes.writable && !std::is_const_v<T>;
+    return {bytes, {.item_size = sizeof(T), .shape = {bytes.size / sizeof(T)}}};
+  }
+
   ArrayStream stream_;
 };
 

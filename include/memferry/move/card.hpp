@@ -12,11 +12,17 @@
 #include <memory>
 #include <string_view>
 
+#include "memferry/move/device.hpp"
 #include "memferry/move/engine.hpp"
 
 namespace memferry {
 
 [[nodiscard]] inline bool is_card(const Place& place) noexcept { return place.kind == "card"; }
+
+/// Whether tiles and cached copies at `place` are plain bytes that the CPU cannot see.
+[[nodiscard]] inline bool is_device_or_card(const Place& place) noexcept {
+  return is_device(place) || is_card(place);
+}
 
 /// The names of this machine's cards. find_place() may still refuse one.
 [[nodiscard]] std::vector<std::string> card_places();

@@ -10,7 +10,7 @@ import numpy as np
 from memferry import _core
 from memferry._core import Place, Ticket
 from memferry.base import Size, to_bytes
-from memferry.device.array import DeviceArray, require_ascending
+from memferry.device.array import DeviceArray, on_card, require_ascending
 from memferry.memory import Array, array_over, as_array, empty, is_device, map_npy, require_plain
 from memferry.packed import PackedArray
 
@@ -24,7 +24,7 @@ class Cache:
 
     A source is any array or buffer, a memory map, or the path of a `.npy` file. The cache keeps a cached
     source alive. It stands back, and entries give the source, when a copy would not pay; `copy` forbids that.
-    On a device, entries give DeviceArrays and never the source.
+    On a device, entries give DeviceArrays and never the source. Nor do they give a source that is on a card.
 
     The policies get bytes as uint8 arrays, and must not call this cache. What they raise leaves `access`.
     placement(source): the place for its copy, or None for no copy.
@@ -73,6 +73,8 @@ class Cache:
 
     def access(self, source: object) -> "Entry":
         """Start to copy `source`, or share the block that holds it. It does not wait for the copy."""
+        if on_card(source):
+            return self._card_entry(self._core.access(source._settled()), source)
         array = _as_source(source)
         if self._on_device:
             require_ascending(array.shape, array.strides)
@@ -80,13 +82,16 @@ class Cache:
 
     def peek(self, source: object) -> "Entry | None":
         """As `access`, but start no copy: None unless a block holds `source`."""
+        if on_card(source):
+            found = self._core.peek(source._settled())
+            return None if found is None else self._card_entry(found, source)
         array = _as_source(source)
         entry = self._core.peek(array)
         return None if entry is None else self._entry(entry, array)
 
     def invalidate(self, source: object) -> None:
         """Drop every block that overlaps `source`. Call it after changing a source."""
-        self._core.invalidate(_as_source(source))
+        self._core.invalidate(source._region if on_card(source) else _as_source(source))
 
     def flush(self) -> None:
         """Drop the blocks that no entry or array uses, and so let go of their sources."""
@@ -98,7 +103,7 @@ class Cache:
 
     def explain(self, source: object) -> str:
         """Say what `access` would do with `source`, and why."""
-        return self._core.explain(_as_source(source))
+        return self._core.explain(source._region if on_card(source) else _as_source(source))
 
     @property
     def place(self) -> Place:
@@ -120,6 +125,9 @@ class Cache:
             return _DeviceEntry(core, source, self, self.place)
         # A waiter may have to run the policies for a thread that stalled.
         return Entry(core, source, self if self._has_policies else None)
+
+    def _card_entry(self, core: _core.Entry, source: DeviceArray) -> "Entry":
+        return _CardEntry(core, source._outline(), self if self._has_policies else None, self.place)
 
     def __repr__(self) -> str:
         held, capacity = map(_core.format_size, (self.stats.bytes_held, self.capacity))
@@ -215,8 +223,19 @@ class _DeviceEntry(Entry):
         copy = self._core.copy()
         return None if copy is None else self._over(copy)
 
-    def _over(self, copy: _core.Region) -> DeviceArray:
+    def _over(self, copy: _core.Region) -> Any:
         return DeviceArray(copy, self._source.shape, self._source.dtype, self._source.strides)
+
+
+class _CardEntry(_DeviceEntry):
+    """The CPU could not read the source, so this too gives the copy or nothing."""
+
+    __slots__ = ()
+
+    def _over(self, copy: _core.Region) -> Any:
+        if copy.place.kind == "packed":
+            return PackedArray(copy, self._source.shape, self._source.dtype).to_numpy()
+        return array_over(copy, self._source.shape, self._source.dtype)
 
 
 class _Policies:

@@ -11,7 +11,7 @@ import numpy as np
 from memferry import _core
 from memferry.base import Size, at_least, to_bytes
 from memferry.codec.frames import Frame, is_frame_file
-from memferry.device.array import DeviceArray
+from memferry.device.array import DeviceArray, on_card
 from memferry.memory import Array, as_array, is_device, map_npy, require_plain
 from memferry.packed import PackedArray
 
@@ -33,8 +33,8 @@ def stream(
     """Return the tiles of `arrays`: slices along axis 0, each loaded while the loop works on the last.
 
     An array may be a `.npy` path, a memory map or any view of one, or plain memory; or a packed array:
-    a frame's path, a `codec.Frame` or a PackedArray. With several, each step is a tuple of tiles
-    of the same rows.
+    a frame's path, a `codec.Frame` or a PackedArray; or an array on a card. With several, each step is a
+    tuple of tiles of the same rows.
 
     budget: bounds the memory of the tiles in flight, the current one and the previous one.
     tile: rows in a tile; by default about 4 MiB of them, or 16 MiB on a device.
@@ -58,7 +58,7 @@ def stream(
     writes = _which_write_back(sources, write_back)
     frames = [_frame_of(source, write) for source, write in zip(sources, writes, strict=True)]
     opened = [
-        _open(source if frame is None else frame._outline(), write)
+        _open(source if frame is None else frame._outline(), write and frame is None)
         for source, frame, write in zip(sources, frames, writes, strict=True)
     ]
     _refuse_shared_writes(opened, writes)
@@ -211,7 +211,10 @@ def _which_write_back(sources: Sequence[object], write_back: object) -> list[boo
     return [any(match[index] for match in matches) for index in range(len(sources))]
 
 
-def _frame_of(source: object, write: bool) -> Frame | PackedArray | None:
+def _frame_of(source: object, write: bool) -> Frame | PackedArray | DeviceArray | None:
+    """Return `source` if its bytes have no addresses."""
+    if on_card(source):
+        return source
     if isinstance(source, str | os.PathLike) and is_frame_file(source):
         source = Frame(source)
     if not isinstance(source, Frame | PackedArray):
@@ -223,7 +226,9 @@ def _frame_of(source: object, write: bool) -> Frame | PackedArray | None:
     return source
 
 
-def _for_core(array: Array, frame: Frame | PackedArray | None) -> object:
+def _for_core(array: Array, frame: Frame | PackedArray | DeviceArray | None) -> object:
+    if isinstance(frame, DeviceArray):
+        return frame._settled(), describe(array)
     if isinstance(frame, PackedArray):
         return frame._settled()
     if frame is not None:

@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 import threading
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import numpy as np
 
@@ -160,6 +160,8 @@ class DeviceArray:
         )
 
     def __dlpack_device__(self) -> tuple[int, int]:
+        if self.place.kind == "card":
+            raise BufferError(f"no other library can use memory at {self.place}; copy it with to_numpy()")
         kind, number = self.place.name.split(":")
         return int(Kind.CUDA if kind == "gpu" else Kind.OPENCL), int(number)
 
@@ -223,6 +225,17 @@ class DeviceArray:
     def _contiguous(self) -> bool:
         return dlpack.is_contiguous(self._shape, self._strides, self._dtype.itemsize)
 
+    def _outline(self) -> np.ndarray[Any, Any]:
+        """Return an array of its shape and dtype that takes no memory."""
+        return np.broadcast_to(np.empty((), self._dtype), self._shape)
+
+    def _settled(self) -> Region:
+        """Return its bytes, in C order, once the copies that are under way have ended."""
+        if not self._contiguous():
+            raise ValueError(f"the array at {self.place} is not C-contiguous; copy it with to_numpy()")
+        self._copies.wait()
+        return self._region
+
     def _seal(self) -> None:
         """End the time in which it may be changed."""
         self._copies.wait()
@@ -234,6 +247,10 @@ class DeviceArray:
         if copied.size:
             _core.copy_regions([(copied, self._region)], after=_core.queued_work(self._region)).wait()
         return copied
+
+
+def on_card(data: object) -> TypeGuard[DeviceArray]:
+    return isinstance(data, DeviceArray) and data.place.kind == "card"
 
 
 def _note_use(region: Region, stream: int) -> None:

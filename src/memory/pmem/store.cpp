@@ -52,7 +52,7 @@ struct Known {
 
 std::atomic<Known*> newest_known{nullptr};
 
-const Store* known_store(const std::string& name, const Known* from = newest_known.load()) {
+const Store* store_among(const Known* from, const std::string& name) {
   while (from != nullptr && from->store->place.name != name) from = from->next;
   return from != nullptr ? from->store.get() : nullptr;
 }
@@ -62,15 +62,7 @@ const Store& find_store(std::string_view argument) {
   std::error_code failure;
   const fs::path path = fs::canonical(argument, failure);
   if (failure) throw no_store(argument, "that path cannot be found");
-  if (const Store* known = known_store("pmem:" + path.string())) {
-    known->check();
-    return *known;
-  }
-  auto fresh = std::make_unique<Known>(Known{open_store(path), newest_known.load()});
-  do {
-    if (const Store* known = known_store(fresh->store->place.name, fresh->next)) return *known;
-  } while (!newest_known.compare_exchange_weak(fresh->next, fresh.get()));
-  return *fresh.release()->store;
+  return store_named("pmem:" + path.string(), [&] { return open_store(path); });
 }
 
 class PersistentKind final : public PlaceKind {
@@ -96,14 +88,6 @@ class PersistentKind final : public PlaceKind {
   }
 };
 
-std::string checked_name(std::string_view name) {
-  if (name.empty() || name.size() > kLongestName || name.find_first_of({"/\0", 2}) != name.npos) {
-    throw Error::invalid("a buffer's name must have 1 to " + std::to_string(kLongestName) +
-                         " bytes, with no '/' and no zero byte");
-  }
-  return std::string(name);
-}
-
 const Store& store_at(std::string_view name) {
   if (name.starts_with('/') || name.starts_with('.')) {
     throw Error(ErrorKind::unavailable, "a path is not a place's name; write pmem:" + std::string(name));
@@ -116,11 +100,33 @@ const Store& store_at(std::string_view name) {
 }
 
 NamedBuffer listed(NamedBuffer buffer) {
-  if (buffer.size() != 0) AddressBook::shared().add(buffer.data(), buffer.region());
+  if (buffer.size() != 0 && buffer.data() != nullptr) AddressBook::shared().add(buffer.data(), buffer.region());
   return buffer;
 }
 
 }  // namespace
+
+const Store* known_store(const std::string& name) { return store_among(newest_known.load(), name); }
+
+const Store& store_named(const std::string& name, const std::function<std::unique_ptr<Store>()>& open) {
+  if (const Store* known = known_store(name)) {
+    known->check();
+    return *known;
+  }
+  auto fresh = std::make_unique<Known>(Known{open(), newest_known.load()});
+  do {
+    if (const Store* known = store_among(fresh->next, name)) return *known;
+  } while (!newest_known.compare_exchange_weak(fresh->next, fresh.get()));
+  return *fresh.release()->store;
+}
+
+std::string checked_name(std::string_view name) {
+  if (name.empty() || name.size() > kLongestName || name.find_first_of({"/\0", 2}) != name.npos) {
+    throw Error::invalid("a buffer's name must have 1 to " + std::to_string(kLongestName) +
+                         " bytes, with no '/' and no zero byte");
+  }
+  return std::string(name);
+}
 
 Error Store::missing(const std::string& name) const {
   return {ErrorKind::io, place.name + " has no buffer named '" + name + "'; create it first", ENOENT};

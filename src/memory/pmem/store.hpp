@@ -10,7 +10,7 @@
 
 namespace memferry::pmem {
 
-/// A folder or a device. The members are those of PersistentStore, which checks their arguments.
+/// A folder, a device or a card. The members are those of PersistentStore, which checks their arguments.
 /// A Store must outlive its buffers.
 class Store {
  public:
@@ -47,6 +47,16 @@ class Store {
 /// Each throws ErrorKind::unavailable if `path` cannot serve, and changes nothing there.
 [[nodiscard]] std::unique_ptr<Store> open_folder(const std::filesystem::path& path);
 [[nodiscard]] std::unique_ptr<Store> open_device(const std::filesystem::path& path);
+
+/// The store whose place has that name, or null. Stores are never destroyed, and a forked child has them too.
+[[nodiscard]] const Store* known_store(const std::string& name);
+
+/// The same after Store::check(), or else what `open` gives, which is known from then on.
+[[nodiscard]] const Store& store_named(const std::string& name,
+                                       const std::function<std::unique_ptr<Store>()>& open);
+
+/// Throws unless a buffer can have that name.
+[[nodiscard]] std::string checked_name(std::string_view name);
 
 /// The places "pmem:/path". It leaves "pmem" and "pmem:3", which are nodes, to the Machine.
 [[nodiscard]] std::unique_ptr<PlaceKind> make_place_kind();

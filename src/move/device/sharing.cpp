@@ -1,4 +1,6 @@
 // Sharing memory and queues with the program's own code for the device.
+#include "memferry/move/card.hpp"
+#include "move/card/session.hpp"
 #include "move/device/allocation.hpp"
 #include "move/device/parts.hpp"
 
@@ -25,6 +27,7 @@ NativeMemory native_memory(const Region& region) {
 }
 
 Buffer pinned_buffer(const Place& device, std::uint64_t size) {
+  if (is_card(device)) return card::Session::at(device).pinned_buffer(size);
   return device::device_at(device)->pinned(size);
 }
 
@@ -34,6 +37,8 @@ Ticket queued_work(const Region& region, DeviceQueue queue) {
 }
 
 Ticket queued_work(const Region& region) {
+  // A card runs none of the program's code.
+  if (region.place != nullptr && is_card(*region.place)) return {};
   device::refuse_if_inherited(device::device_of(region)->api());
   if (region.handle == nullptr || !Allocation::of(region).has_users()) return {};
   return ticket_for(region, [&](const detail::Done& done) { Allocation::of(region).after_users(done); });
