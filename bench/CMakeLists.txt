@@ -70,3 +70,5 @@ add_peer(ZMQ PkgConfig::zmq channel)
 add_peer(TBB TBB::tbb channel)
 # GCC 12 warns of the null token that ConcurrentQueue would have without memory.
 target_compile_options(bench_channel PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overflow>)
+
+target_link_libraries(bench_card_cpu PRIVATE PkgConfig::dependencies)

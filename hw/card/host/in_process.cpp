@@ -53,7 +53,7 @@ class InProcess final : public card::Port, public mfcard, card_sim::Host {
   void unmap(const card::MappedRing& /*ring*/) noexcept override {}
 
   void ring_bell(const card::MappedRing& ring, std::uint32_t submitted) noexcept override {
-    hardware.write(ring.info.number * MFC_WINDOW_BYTES + MFC_REG_DOORBELL, submitted);
+    hardware.post(ring.info.number * MFC_WINDOW_BYTES + MFC_REG_DOORBELL, submitted);
   }
 
   std::atomic<bool> cut_off{false};

@@ -5,8 +5,11 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <algorithm>
+
 #include "base/process.hpp"
 #include "memferry/base/size.hpp"
+#include "memferry_card_interface.h"
 #include "memory/pmem/store.hpp"
 
 namespace memferry::card_host {
@@ -48,22 +51,29 @@ std::shared_ptr<std::byte> map_memory(const std::string& file) {
 
 RunningCard::RunningCard(card_sim::Host& host, const std::string& file)
     : storage_(map_memory(file)),
-      simulator_(memferry_card_simulator(host, {.storage = {storage_.get(), kMemoryBytes}})),
-      thread_(start_thread("memferry rtl", [this] { run(); })) {}
+      simulator_(memferry_card_simulator(host, {.storage = {storage_.get(), kMemoryBytes}})) {
+  posted_.reserve(MFC_FUNCTIONS);
+  delivered_.reserve(MFC_FUNCTIONS);
+  thread_ = start_thread("memferry rtl", [this] { run(); });
+}
 
 RunningCard::~RunningCard() {
-  std::unique_lock lock = pause();
   closing_ = true;
-  lock.unlock();
+  nudge();
   thread_.join();
+}
+
+void RunningCard::nudge() noexcept {
+  ++changes_;
+  wake(changes_);
 }
 
 std::unique_lock<std::mutex> RunningCard::pause() {
   ++arriving_;
   std::unique_lock lock(mutex_);
   --arriving_;
-  busy_ = true;
-  changed_.notify_one();
+  nudge();
+  deliver();
   return lock;
 }
 
@@ -77,11 +87,32 @@ void RunningCard::write(std::uint32_t offset, std::uint64_t value, unsigned byte
   simulator_->write(offset, value, bytes);
 }
 
+void RunningCard::post(std::uint32_t offset, std::uint64_t value) noexcept {
+  std::unique_lock lock(posted_lock_);
+  const auto same = std::ranges::find(posted_, offset, &Posted::value_type::first);
+  (same != posted_.end() ? *same : posted_.emplace_back()) = {offset, value};
+  lock.unlock();
+  nudge();
+}
+
+void RunningCard::deliver() {
+  std::unique_lock lock(posted_lock_);
+  posted_.swap(delivered_);
+  lock.unlock();
+  for (const auto& [offset, value] : delivered_) simulator_->write(offset, value);
+  delivered_.clear();
+}
+
 void RunningCard::run() {
-  std::unique_lock lock(mutex_);
-  while (!closing_) {
-    busy_ = simulator_->run(kCyclesAtATime);
-    changed_.wait(lock, [&] { return closing_ || (busy_ && arriving_ == 0); });
+  while (true) {
+    const std::uint32_t seen = changes_;
+    if (closing_) return;
+    if (arriving_ == 0) {
+      const std::lock_guard lock(mutex_);
+      deliver();
+      if (simulator_->run(kCyclesAtATime)) continue;
+    }
+    park(changes_, seen);
   }
 }
 

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
+#include <utility>
+#include <vector>
 
+#include "base/spin.hpp"
 #include "simulator.hpp"
 
 namespace memferry::card_host {
@@ -24,18 +26,30 @@ class RunningCard {
   [[nodiscard]] std::uint64_t read(std::uint32_t offset);
   void write(std::uint32_t offset, std::uint64_t value, unsigned bytes = 8);
 
+  /// As a posted write of a doorbell: it returns at once, and arrives before any later read() or write().
+  void post(std::uint32_t offset, std::uint64_t value) noexcept;
+
   /// Stops the clock while it is held.
   [[nodiscard]] std::unique_lock<std::mutex> pause();
 
  private:
+  using Posted = std::vector<std::pair<std::uint32_t, std::uint64_t>>;
+
   void run();
+  void deliver();
+  void nudge() noexcept;
 
   std::shared_ptr<std::byte> storage_;
+  ParkWord changes_{0};
   std::atomic<unsigned> arriving_{0};  // Threads that want mutex_, and to which the clock gives way.
-  std::mutex mutex_;                   // Guards the rest.
-  std::condition_variable changed_;
+  std::atomic<bool> closing_{false};
+
+  SpinLock posted_lock_;
+  Posted posted_;  // Guarded by posted_lock_. The newest value for each register.
+
+  std::mutex mutex_;  // Guards the next two.
   std::unique_ptr<card_sim::Simulator> simulator_;
-  bool busy_ = false, closing_ = false;
+  Posted delivered_;
   std::thread thread_;
 };
 

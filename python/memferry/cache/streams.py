@@ -10,6 +10,7 @@ import numpy as np
 
 from memferry import _core
 from memferry.base import Size, at_least, to_bytes
+from memferry.codec.arrays import describe
 from memferry.codec.frames import Frame, is_frame_file
 from memferry.device.array import DeviceArray, on_card
 from memferry.memory import Array, as_array, is_device, map_npy, require_plain
@@ -228,7 +229,7 @@ def _frame_of(source: object, write: bool) -> Frame | PackedArray | DeviceArray 
 
 def _for_core(array: Array, frame: Frame | PackedArray | DeviceArray | None) -> object:
     if isinstance(frame, DeviceArray):
-        return frame._settled(), describe(array)
+        return frame._settled(), describe(array.dtype, array.shape, False, 0)
     if isinstance(frame, PackedArray):
         return frame._settled()
     if frame is not None:
