@@ -18,10 +18,11 @@ pmem2_memcpy_fn flushing_memcpy() {
   pmem2_source* source = nullptr;
   pmem2_map* map = nullptr;
   FILE* file = std::tmpfile();
-  bench::require(file != nullptr && ftruncate(fileno(file), 2 * mf::MiB) == 0 && pmem2_config_new(&config) == 0 &&
-                     pmem2_config_set_required_store_granularity(config, PMEM2_GRANULARITY_PAGE) == 0 &&
-                     pmem2_source_from_fd(&source, fileno(file)) == 0 && pmem2_map_new(&map, config, source) == 0,
-                 "libpmem2 cannot map a temporary file");
+  bench::require(
+      file != nullptr && ftruncate(fileno(file), 2 * mf::MiB) == 0 && pmem2_config_new(&config) == 0 &&
+          pmem2_config_set_required_store_granularity(config, PMEM2_GRANULARITY_PAGE) == 0 &&
+          pmem2_source_from_fd(&source, fileno(file)) == 0 && pmem2_map_new(&map, config, source) == 0,
+      "libpmem2 cannot map a temporary file");
   return pmem2_get_memcpy_fn(map);
 }
 
@@ -42,7 +43,9 @@ void measure(const bench::Arguments& arguments) {
     };
     const auto submit = [&] {
       std::uint64_t last = 0;
-      each([&](auto at) { last = queue.copy(there.region().borrow(at, size), src.region().borrow(at, size)); });
+      each([&](auto at) {
+        last = queue.copy(there.region().borrow(at, size), src.region().borrow(at, size));
+      });
       return last;
     };
 
@@ -77,8 +80,10 @@ void measure(const bench::Arguments& arguments) {
                 });
                 mf::Mover::shared().copy(std::move(batch)).wait();
               }),
-         turn("memcpy" + to, [&] { each([&](auto at) { std::memcpy(near.data() + at, src.data() + at, size); }); }),
-         turn("libpmem2" + to, [&] { each([&](auto at) { pmem2_memcpy(near.data() + at, src.data() + at, size, 0); }); })});
+         turn("memcpy" + to,
+              [&] { each([&](auto at) { std::memcpy(near.data() + at, src.data() + at, size); }); }),
+         turn("libpmem2" + to,
+              [&] { each([&](auto at) { pmem2_memcpy(near.data() + at, src.data() + at, size, 0); }); })});
   }
 }
 

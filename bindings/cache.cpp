@@ -1,5 +1,5 @@
-#include "memferry/move/card.hpp"
 #include "memferry/cache/cache.hpp"
+#include "memferry/move/card.hpp"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>

@@ -28,8 +28,8 @@ auto without_gil(const Call& call) {
   return call();
 }
 
-std::variant<Memory, Region> create_named(const PersistentStore& store, const nb::bytes& name, std::uint64_t size,
-                    const nb::bytes& note, nb::handle init) {
+std::variant<Memory, Region> create_named(const PersistentStore& store, const nb::bytes& name,
+                                          std::uint64_t size, const nb::bytes& note, nb::handle init) {
   CreateOptions options{.note = text_of(note)};
   if (!init.is_none()) {
     options.init = [init](const Buffer& buffer) {

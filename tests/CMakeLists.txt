@@ -62,6 +62,21 @@ if(NOT MEMFERRY_SANITIZE AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   set_tests_properties(guest PROPERTIES TIMEOUT 600 PROCESSORS 2 ENVIRONMENT GUEST_SECONDS=300)
 endif()
 
+# The offload card's tests run over its simulator: within the process, and as a PCI device of the guest.
+if(TARGET qemu_card)
+  foreach(program test_move test_guest)
+    target_include_directories(${program} PRIVATE ../hw/card/include ../hw/card/driver)
+  endforeach()
+  add_dependencies(test_move memferry_card_in_process)
+  add_dependencies(test_guest qemu_card)
+  if(TEST guest)
+    set_property(TEST guest APPEND PROPERTY ENVIRONMENT GUEST_CARD=${PROJECT_BINARY_DIR}/qemu_card)
+  endif()
+else()
+  set_source_files_properties(move/card_test.cpp guest/card_test.cpp guest/card_driver_test.cpp
+                              PROPERTIES HEADER_FILE_ONLY ON)
+endif()
+
 # The kernels' macros would reach the other files of a unity build.
 set_source_files_properties(move/simulated_kernels.cpp PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)

@@ -48,6 +48,7 @@ def test_docstring_examples(name):
         "docs/channel.md",
         "docs/copy.md",
         "docs/pmem.md",
+        "docs/card.md",
         "docs/migrate.md",
         "docs/arena.md",
         "docs/graph.md",

@@ -99,7 +99,8 @@ std::uint64_t PackedSource::work(std::uint64_t row_count, bool gathers) const {
   return gathers ? size : std::min(size, 8 * row_count * cell_size_);
 }
 
-std::vector<Transfer> PackedSource::transfers_to(const Region& tile, Rows rows, std::span<const std::uint64_t> gathered) const {
+std::vector<Transfer> PackedSource::transfers_to(const Region& tile, Rows rows,
+                                                 std::span<const std::uint64_t> gathered) const {
   const Runs runs = runs_of(rows.count(), !gathered.empty());
   const std::uint64_t per_column = gathered.empty() ? 1 : gathered.size();
   std::vector<Transfer> transfers(runs.count);

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "memferry/move/card.hpp"
 #include "memferry/cache/array_stream.hpp"
+#include "memferry/move/card.hpp"
 
 namespace memferry {
 

@@ -3,12 +3,12 @@
 #include <unistd.h>
 
 #include "cache/read_geometry.hpp"
-#include "memferry/move/card.hpp"
 #include "memferry/base/error.hpp"
 #include "memferry/base/park.hpp"
 #include "memferry/memory/buffer.hpp"
 #include "memferry/memory/mapping.hpp"
 #include "memferry/memory/where.hpp"
+#include "memferry/move/card.hpp"
 #include "memferry/move/device.hpp"
 #include "memory/pages.hpp"
 

@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "cache/read_geometry.hpp"
-#include "memferry/move/card.hpp"
 #include "memferry/memory/where.hpp"
+#include "memferry/move/card.hpp"
 #include "memferry/move/device.hpp"
 #include "memferry/move/mover.hpp"
 #include "memferry/topology/machine.hpp"
@@ -96,7 +96,8 @@ const Place& TileSource::place_when_resident() const {
 
 std::string TileSource::explain(std::optional<unsigned> threads) const {
   if (packed_ && packed_->on_card())
-    return "tiles are copied from " + packed_->name() + " to " + (device_ != nullptr ? *device_ : place_).name;
+    return "tiles are copied from " + packed_->name() + " to " +
+           (device_ != nullptr ? *device_ : place_).name;
   if (packed_)
     return "tiles are decoded from " + packed_->name() + " into " +
            (device_ != nullptr ? device_->name + ": " + packed_->explain_route(*device_) : place_.name);

@@ -93,7 +93,8 @@ TEST_F(GuestCard, BadRequestsGetAnErrno) {
     card::MappedRing ring{{.entries = 2}};
     ASSERT_EQ(port.request(MFCARD_OPEN_RING, &ring.info), 0);
     EXPECT_EQ(card::open_driver("/dev/mfcard0")->map(ring), EINVAL);
-    EXPECT_TRUE(holds_in_child([&] { return port.map(ring) == EPERM && port.request(MFCARD_CLOSE_RING, &ring) == EPERM; }));
+    EXPECT_TRUE(holds_in_child(
+        [&] { return port.map(ring) == EPERM && port.request(MFCARD_CLOSE_RING, &ring) == EPERM; }));
     ring.info.memory_size *= 2;
     EXPECT_EQ(port.map(ring), EINVAL);
     EXPECT_EQ(answer(MFCARD_CLOSE_RING, ring.info), 0);

@@ -41,7 +41,8 @@ TEST_F(GuestCard, StreamsAndCachesUseIt) {
     Cache fast("hbm", MiB);
     EXPECT_TRUE(same_bytes(fast.access(there).wait(), bytes));
     for (const auto& tile : Stream(std::span(bytes), {.tile = 200'000, .to = "card:0"})) {
-      EXPECT_TRUE(same_bytes(bytes_on_card(tile.region()), std::span(bytes).subspan(tile.rows().start, tile.size())));
+      EXPECT_TRUE(
+          same_bytes(bytes_on_card(tile.region()), std::span(bytes).subspan(tile.rows().start, tile.size())));
     }
   });
 }
@@ -74,7 +75,8 @@ TEST_F(GuestCard, AQueueCopiesWithNoSystemCall) {
     const bool one_descriptor = queue.copy(there.region(), out.region()) == 1;
     const std::uint64_t last = queue.copy(back.region(), there.region().slice(MiB - 4096, 4096));
     while (!queue.done(last)) relax();
-    return syscall(SYS_exit, !one_descriptor || std::memcmp(back.data(), out.data() + MiB - 4096, 4096) != 0) == 0;
+    return syscall(SYS_exit,
+                   !one_descriptor || std::memcmp(back.data(), out.data() + MiB - 4096, 4096) != 0) == 0;
   }));
 }
 
@@ -86,12 +88,15 @@ TEST_F(GuestCard, NamesHaveOwnersAndOutliveTheDriver) {
     share_on_card(card(), "ours", 0640);
   });
   ASSERT_EQ(syscall(SYS_delete_module, "mfcard", 0), 0);
-  in_new_process([] { EXPECT_NE(make_card_engine()->why_unavailable().value_or("").find("load mfcard.ko"), std::string::npos); });
+  in_new_process([] {
+    EXPECT_NE(make_card_engine()->why_unavailable().value_or("").find("load mfcard.ko"), std::string::npos);
+  });
   ASSERT_EQ(syscall(SYS_finit_module, pmem::Descriptor(open("/mfcard.ko", O_RDONLY)).get(), "", 0), 0);
 
   in_new_process([] {
     become(1002, 200);
-    EXPECT_TRUE(fails(ErrorKind::io, "Permission denied", [] { (void)PersistentStore("card").open("ours"); }));
+    EXPECT_TRUE(
+        fails(ErrorKind::io, "Permission denied", [] { (void)PersistentStore("card").open("ours"); }));
   });
   in_new_process([&] {
     become(1001, 100);

@@ -13,7 +13,8 @@ const Place& simulated_card() { return find_place("card:sim"); }
 // Through a queue, which shares only the ring's code with the engine.
 Site card_site() {
   return {[](const Bytes& bytes) {
-            const Buffer there(simulated_card(), bytes.size()), pinned = pinned_buffer(there.place(), bytes.size());
+            const Buffer there(simulated_card(), bytes.size()),
+                pinned = pinned_buffer(there.place(), bytes.size());
             std::ranges::copy(bytes, pinned.data());
             CardQueue queue(there.place(), 2);
             queue.wait(queue.copy(there.region(), pinned.region()));
@@ -33,11 +34,12 @@ std::shared_ptr<Engine> engine_with_a_card() {
 }
 
 INSTANTIATE_TEST_SUITE_P(Card, Conformance,
-                         ::testing::Values(Subject{engine_with_a_card, card_site(),
+                         ::testing::Values(Subject{engine_with_a_card, card_site(), nullptr,
                                                    std::getenv("CARD_FULL_SIZE") != nullptr ? 1U : 16U}));
 
 TEST(Card, SaysWhatIsMissing) {
-  EXPECT_TRUE(fails(ErrorKind::unavailable, "no /dev/mfcard77; fit a card", [] { (void)Buffer("card:77", 1); }));
+  EXPECT_TRUE(
+      fails(ErrorKind::unavailable, "no /dev/mfcard77; fit a card", [] { (void)Buffer("card:77", 1); }));
   EXPECT_TRUE(fails(ErrorKind::unavailable, "write card:N", [] { (void)find_place("card:simulator"); }));
   EXPECT_TRUE(fails(ErrorKind::invalid_argument, "not a card", [] { CardQueue(find_place("local")); }));
   const Buffer one(simulated_card(), 1);
@@ -126,7 +128,8 @@ class CardInAFile : public ::testing::Test {
   [[nodiscard]] static Bytes changed(Bytes directory, std::size_t at, int value) {
     directory[at] = std::byte(value);
     std::uint64_t sum = 0xcbf29ce484222325;
-    for (std::size_t i = 0; i + 8 < directory.size(); ++i) sum = (sum ^ std::uint64_t(directory[i])) * 0x100000001b3;
+    for (std::size_t i = 0; i + 8 < directory.size(); ++i)
+      sum = (sum ^ std::uint64_t(directory[i])) * 0x100000001b3;
     std::memcpy(&directory[directory.size() - 8], &sum, 8);
     return directory;
   }

@@ -45,7 +45,7 @@ CopyOptions forced(const Mover& mover, const Ticket* after = nullptr) {
 
 TEST_P(Conformance, CopiesEverySizeAndAlignmentAndNothingElse) {
   Mover mover({GetParam().make_engine()});
-  both_ways(GetParam(), 24 * MiB, [&](Ends& ends) {
+  both_ways(GetParam(), scaled(24 * MiB), [&](Ends& ends) {
     std::uint64_t base = 0;
     const auto check = [&](std::uint64_t size, std::uint64_t dst_shift, std::uint64_t src_shift) {
       const Transfer transfer = ends.part(base + dst_shift, base + src_shift, size);
@@ -56,12 +56,13 @@ TEST_P(Conformance, CopiesEverySizeAndAlignmentAndNothingElse) {
     const auto phase = [](const Region& region) {
       return region.place->addressable ? -reinterpret_cast<std::uintptr_t>(region.address()) % 4096 : 0;
     };
-    for (const std::uint64_t size : {0, 1, 63, 64, 65, 511, 512, 4095, 4096, 4097, 65536, 600'001}) {
+    for (const std::uint64_t size :
+         {0, 1, 63, 64, 65, 511, 512, 4095, 4096, 4097, scaled(65536), scaled(600'001)}) {
       for (const auto& [dst_shift, src_shift] : {std::pair{0, 0}, {1, 1}, {0, 7}, {511, 0}, {128, 640}}) {
         check(size, phase(ends.dst) + dst_shift, phase(ends.src) + src_shift);
       }
     }
-    check(9 * MiB + 3, phase(ends.dst) + 5, phase(ends.src) + 5);
+    check(scaled(9 * MiB) + 3, phase(ends.dst) + 5, phase(ends.src) + 5);
     const Transfer to_the_end = ends.part(base + 8193, base + 8193, ends.dst.size - base - 8193);
     mover.copy(to_the_end.dst, to_the_end.src, forced(mover)).wait();
     EXPECT_TRUE(ends.as_expected());
@@ -71,8 +72,8 @@ TEST_P(Conformance, CopiesEverySizeAndAlignmentAndNothingElse) {
 TEST_P(Conformance, CopiesRandomBatches) {
   Mover mover({GetParam().make_engine()});
   std::mt19937_64 random(5);
-  for (const std::uint64_t longest : {100, 20'000, 1'500'000}) {
-    both_ways(GetParam(), std::min(8 * MiB, 2000 * longest) + 77, [&](Ends& ends) {
+  for (const std::uint64_t longest : {100, scaled(20'000), scaled(1'500'000)}) {
+    both_ways(GetParam(), std::min<std::uint64_t>(scaled(8 * MiB), 2000 * longest) + 77, [&](Ends& ends) {
       std::vector<Transfer> batch;
       for (std::uint64_t at = 0; at + 2 * longest < ends.dst.size;
            at += random() % 2 * (random() % longest)) {
@@ -89,20 +90,21 @@ TEST_P(Conformance, CopiesRandomBatches) {
 
 TEST_P(Conformance, MovesBetweenOverlappingRanges) {
   Mover mover({GetParam().make_engine()});
-  Bytes expected = random_bytes(10 * MiB, 1);
+  Bytes expected = random_bytes(scaled(10 * MiB), 1);
   const Region region = GetParam().site.store(expected);
-  for (const auto& [to, from] : {std::pair{0, 1}, {4097, 0}, {1'000'000, 3}, {8, 900'000}, {5, 5}}) {
-    mover.copy(region.slice(to, 9 * MiB), region.slice(from, 9 * MiB)).wait();
-    std::memmove(&expected[to], &expected[from], 9 * MiB);
+  for (const auto& [to, from] :
+       {std::pair{0, 1}, {4097, 0}, {scaled(1'000'000), 3}, {8, scaled(900'000)}, {5, 5}}) {
+    mover.copy(region.slice(to, scaled(9 * MiB)), region.slice(from, scaled(9 * MiB))).wait();
+    std::memmove(&expected[to], &expected[from], scaled(9 * MiB));
     ASSERT_TRUE(same_bytes(GetParam().site.load(region), expected)) << from << " to " << to;
   }
 }
 
 TEST_P(Conformance, Fills) {
   Mover mover({GetParam().make_engine()});
-  Bytes expected = random_bytes(6 * MiB, 1);
+  Bytes expected = random_bytes(scaled(6 * MiB), 1);
   const Region region = GetParam().site.store(expected);
-  for (const auto& [at, size] : {std::pair{3, 5'000'001}, {6'000'001, 9}}) {
+  for (const auto& [at, size] : {std::pair{3, scaled(5'000'001)}, {scaled(6'000'001), 9}}) {
     mover.fill(region.slice(at, size), std::byte{0xA5}, forced(mover)).wait();
     std::fill_n(&expected[at], size, std::byte{0xA5});
   }
@@ -111,7 +113,7 @@ TEST_P(Conformance, Fills) {
 
 TEST_P(Conformance, KeepsTheOrderOfChainedTickets) {
   Mover mover({GetParam().make_engine()});
-  const Bytes bytes = random_bytes(MiB + 1, 1);
+  const Bytes bytes = random_bytes(scaled(MiB) + 1, 1);
   Region from = host_site().store(bytes);
   Ticket last;
   for (int hop = 0; hop < 12; ++hop) {
@@ -124,7 +126,7 @@ TEST_P(Conformance, KeepsTheOrderOfChainedTickets) {
 }
 
 TEST_P(Conformance, LeavesACancelledBatchUndone) {
-  both_ways(GetParam(), 5 * MiB, [&](Ends& ends) {
+  both_ways(GetParam(), scaled(5 * MiB), [&](Ends& ends) {
     Event open;
     Mover mover({held_until(open, GetParam().make_engine())});
     const Ticket ticket = mover.copy(ends.dst, ends.src);
@@ -140,7 +142,7 @@ TEST_P(Conformance, LeavesACancelledBatchUndone) {
 
 TEST_P(Conformance, TouchesNothingOnceACancelledWaitReturns) {
   Mover mover({GetParam().make_engine()});
-  both_ways(GetParam(), 12 * MiB, [&](Ends& ends) {
+  both_ways(GetParam(), scaled(12 * MiB), [&](Ends& ends) {
     for (const int microseconds : {0, 100, 1000}) {
       const Ticket ticket = mover.copy(ends.dst, ends.src);
       std::this_thread::sleep_for(std::chrono::microseconds(microseconds));
@@ -159,30 +161,31 @@ TEST_P(Conformance, TouchesNothingOnceACancelledWaitReturns) {
 }
 
 TEST_P(Conformance, TakesOverFromAnEngineThatFailsMidway) {
-  both_ways(GetParam(), 10 * MiB, [&](Ends& ends) {
-    Mover mover({failing_after(5 * MiB, GetParam().make_engine()), GetParam().make_engine()});
+  both_ways(GetParam(), scaled(10 * MiB), [&](Ends& ends) {
+    Mover mover({failing_after(scaled(5 * MiB), GetParam().make_engine()), GetParam().make_engine()});
     mover.copy(ends.whole()).wait();
     EXPECT_TRUE(ends.as_expected());
   });
 }
 
 TEST_P(Conformance, ReportsAFailureThatNoRouteMends) {
-  both_ways(GetParam(), 10 * MiB, [&](Ends& ends) {
-    Mover mover({failing_after(5 * MiB, GetParam().make_engine())});
+  both_ways(GetParam(), scaled(10 * MiB), [&](Ends& ends) {
+    Mover mover({failing_after(scaled(5 * MiB), GetParam().make_engine())});
     EXPECT_TRUE(fails(ErrorKind::io, "the stand-in broke", [&] { mover.copy(ends.whole()).wait(); }));
   });
 }
 
 TEST_P(Conformance, ServesManyThreadsThatExitBeforeTheirCopiesEnd) {
-  constexpr std::uint64_t kThreads = 6, kEach = 20, kSize = 70'001;
+  constexpr std::uint64_t kThreads = 6, kEach = 20;
+  const std::uint64_t size = scaled(70'001);
   Mover mover({GetParam().make_engine()});
-  both_ways(GetParam(), kThreads * kEach * kSize, [&](Ends& ends) {
+  both_ways(GetParam(), kThreads * kEach * size, [&](Ends& ends) {
     std::vector<Ticket> tickets(kThreads * kEach);
     std::vector<std::jthread> threads;
     for (std::uint64_t thread = 0; thread < kThreads; ++thread) {
       threads.emplace_back([&, thread] {
         for (std::uint64_t i = thread; i < tickets.size(); i += kThreads) {
-          tickets[i] = mover.copy({ends.part(i * kSize, i * kSize, kSize)});
+          tickets[i] = mover.copy({ends.part(i * size, i * size, size)});
         }
       });
     }
@@ -193,10 +196,11 @@ TEST_P(Conformance, ServesManyThreadsThatExitBeforeTheirCopiesEnd) {
 }
 
 TEST_P(Conformance, FinishesWorkInFlightAtShutdown) {
-  both_ways(GetParam(), 8 * MiB, [&](Ends& ends) {
+  both_ways(GetParam(), scaled(8 * MiB), [&](Ends& ends) {
     {
       Mover mover({GetParam().make_engine()});
-      for (std::uint64_t at = 0; at < 8 * MiB; at += MiB) (void)mover.copy({ends.part(at, at, MiB)});
+      for (int at = 0; at < scaled(8 * MiB); at += scaled(MiB))
+        (void)mover.copy({ends.part(at, at, scaled(MiB))});
       ends.src = {};
     }
     EXPECT_TRUE(ends.as_expected());

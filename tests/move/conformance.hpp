@@ -21,6 +21,7 @@ struct Subject {
   std::function<std::shared_ptr<Engine>()> make_engine;
   Site site;
   std::string (*why_absent)() = nullptr;  ///< For hardware that may be missing. Empty if it is there.
+  std::uint64_t shrink = 1;  ///< Divides the large sizes, for an engine as slow as a simulation. At most 16.
 };
 
 class Conformance : public ::testing::TestWithParam<Subject> {
@@ -29,6 +30,8 @@ class Conformance : public ::testing::TestWithParam<Subject> {
     const std::string why = GetParam().why_absent != nullptr ? GetParam().why_absent() : "";
     if (!why.empty()) GTEST_SKIP() << why;
   }
+
+  static int scaled(std::uint64_t size) { return static_cast<int>(size / GetParam().shrink); }
 };
 
 Site host_site();

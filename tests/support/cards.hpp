@@ -60,7 +60,8 @@ inline void expect_names_on_card(const Place& card) {
     EXPECT_TRUE(same_bytes(bytes_on_card(fresh.region()), Bytes(fresh.size())));
     throw Error::invalid("no data");
   };
-  EXPECT_TRUE(fails(ErrorKind::invalid_argument, "no data", [&] { (void)store.create("c", 9000, {refuse}); }));
+  EXPECT_TRUE(
+      fails(ErrorKind::invalid_argument, "no data", [&] { (void)store.create("c", 9000, {refuse}); }));
   EXPECT_EQ(store.list(), (Sizes{{"a", 0}}));
   store.remove("a");
   EXPECT_EQ(free_on(card), free);

@@ -9,52 +9,52 @@
 
 // A position in card->directory. Passing `end` sets `overrun`, and touches nothing.
 struct cursor {
-  u8 *data;
+  u8* data;
   size_t at, end;
   bool overrun;
 };
 
-static struct cursor cursor_at(struct mfcard *card, size_t at, size_t end) {
-  const struct cursor cursor = {(u8 *)card->directory.data, at, end, false};
+static struct cursor cursor_at(struct mfcard* card, size_t at, size_t end) {
+  const struct cursor cursor = {(u8*)card->directory.data, at, end, false};
 
   return cursor;
 }
 
-static u8 *pass(struct cursor *cursor, size_t bytes) {
+static u8* pass(struct cursor* cursor, size_t bytes) {
   cursor->overrun |= bytes > cursor->end - cursor->at;
   if (cursor->overrun) return NULL;
   cursor->at += bytes;
   return cursor->data + cursor->at - bytes;
 }
 
-static u64 get_number(struct cursor *cursor, size_t bytes) {
-  const u8 *from = pass(cursor, bytes);
+static u64 get_number(struct cursor* cursor, size_t bytes) {
+  const u8* from = pass(cursor, bytes);
   u64 number = 0;
 
   while (from && bytes--) number = number << 8 | from[bytes];
   return number;
 }
 
-static void put_number(struct cursor *cursor, size_t bytes, u64 number) {
-  u8 *to = pass(cursor, bytes);
+static void put_number(struct cursor* cursor, size_t bytes, u64 number) {
+  u8* to = pass(cursor, bytes);
 
   for (size_t i = 0; to && i < bytes; ++i) to[i] = number >> 8 * i;
 }
 
-static void put_text(struct cursor *cursor, const char *text, size_t bytes) {
-  u8 *to = pass(cursor, bytes);
+static void put_text(struct cursor* cursor, const char* text, size_t bytes) {
+  u8* to = pass(cursor, bytes);
 
   if (to) memcpy(to, text, bytes);
 }
 
-static u64 checksum(const u8 *data, size_t bytes) {
+static u64 checksum(const u8* data, size_t bytes) {
   u64 sum = 0xcbf29ce484222325ULL;
 
   for (size_t i = 0; i < bytes; ++i) sum = (sum ^ data[i]) * 0x100000001b3ULL;
   return sum;
 }
 
-static int transfer(struct mfcard *card, u8 opcode, u64 copy, size_t bytes) {
+static int transfer(struct mfcard* card, u8 opcode, u64 copy, size_t bytes) {
   const u64 address = copy * MFCARD_DIRECTORY_BYTES;
   const bool out = opcode == MFC_OP_TO_CARD;
   int error;
@@ -66,12 +66,12 @@ static int transfer(struct mfcard *card, u8 opcode, u64 copy, size_t bytes) {
 }
 
 // Copy 0 is durable before copy 1 is touched, so one of them is always whole.
-int mfcard_save_directory(struct mfcard *card) {
+int mfcard_save_directory(struct mfcard* card) {
   struct cursor header = cursor_at(card, 0, HEADER_BYTES);
   struct cursor out = cursor_at(card, HEADER_BYTES, MFCARD_DIRECTORY_BYTES);
   int error;
 
-  for (const struct mfcard_block *block = card->names; block; block = block->next) {
+  for (const struct mfcard_block* block = card->names; block; block = block->next) {
     const size_t name_size = strlen(block->name);
 
     put_number(&out, 8, block->size);
@@ -95,7 +95,7 @@ int mfcard_save_directory(struct mfcard *card) {
   return error ? error : transfer(card, MFC_OP_TO_CARD, 1, out.at);
 }
 
-static int load_frames(struct mfcard *card, struct cursor *in, struct mfcard_block *block) {
+static int load_frames(struct mfcard* card, struct cursor* in, struct mfcard_block* block) {
   for (u32 page = 0; page < block->pages; ++page) {
     const u64 frame = get_number(in, 4);
 
@@ -108,12 +108,12 @@ static int load_frames(struct mfcard *card, struct cursor *in, struct mfcard_blo
 }
 
 // What it leaves at `link` is the directory's to free, even after an error.
-static int load_record(struct mfcard *card, struct cursor *in, struct mfcard_block **link) {
+static int load_record(struct mfcard* card, struct cursor* in, struct mfcard_block** link) {
   const u64 size = get_number(in, 8), uid = get_number(in, 4), gid = get_number(in, 4);
   const u64 pages = get_number(in, 4), mode = get_number(in, 2);
   const u64 name_size = get_number(in, 2), note_size = get_number(in, 2);
-  const char *name = (const char *)pass(in, name_size), *note = (const char *)pass(in, note_size);
-  struct mfcard_block *block;
+  const char *name = (const char*)pass(in, name_size), *note = (const char*)pass(in, note_size);
+  struct mfcard_block* block;
 
   if (in->overrun || !pages || pages > card->free_frames || size > pages << card->page_bits ||
       (mode & ~0666U) || !name_size || name_size > MFCARD_LONGEST_NAME || memchr(name, 0, name_size) ||
@@ -128,11 +128,11 @@ static int load_record(struct mfcard *card, struct cursor *in, struct mfcard_blo
   return load_frames(card, in, block);
 }
 
-static int load_records(struct mfcard *card, size_t length) {
+static int load_records(struct mfcard* card, size_t length) {
   struct cursor in = cursor_at(card, HEADER_BYTES, length - CHECKSUM_BYTES);
-  const char *previous = "";
+  const char* previous = "";
 
-  for (struct mfcard_block **link = &card->names; in.at < in.end; link = &(*link)->next) {
+  for (struct mfcard_block** link = &card->names; in.at < in.end; link = &(*link)->next) {
     const int error = load_record(card, &in, link);
 
     if (error) return error;
@@ -143,7 +143,7 @@ static int load_records(struct mfcard *card, size_t length) {
 }
 
 // Returns the length of a whole copy, -ENOENT if it has no mark, or -EBADMSG if it is torn.
-static int read_copy(struct mfcard *card, u64 copy) {
+static int read_copy(struct mfcard* card, u64 copy) {
   struct cursor in = cursor_at(card, 0, MFCARD_DIRECTORY_BYTES);
   int error = transfer(card, MFC_OP_FROM_CARD, copy, HEADER_BYTES);
   u64 version, length, page_size;
@@ -162,7 +162,7 @@ static int read_copy(struct mfcard *card, u64 copy) {
   return page_size == 1ULL << card->page_bits ? (int)length : -EMEDIUMTYPE;
 }
 
-int mfcard_load_directory(struct mfcard *card) {
+int mfcard_load_directory(struct mfcard* card) {
   u64 copy = 0;
   int length = read_copy(card, copy), error;
 

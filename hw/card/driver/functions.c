@@ -8,7 +8,7 @@
 #define LONGEST_SLEEP 50000U
 #define PATIENCE 30000000U
 
-static int give_up(struct mfcard *card, const char *why) {
+static int give_up(struct mfcard* card, const char* why) {
   if (!READ_ONCE(card->broken)) {
     mfcard_cut_off(card);
     WRITE_ONCE(card->broken, true);
@@ -18,7 +18,7 @@ static int give_up(struct mfcard *card, const char *why) {
 }
 
 // If it fails, the card is cut off, so host memory is safe either way.
-int mfcard_fence(struct mfcard *card) {
+int mfcard_fence(struct mfcard* card) {
   int error = 0;
 
   mutex_lock(&card->register_lock);
@@ -31,12 +31,12 @@ int mfcard_fence(struct mfcard *card) {
   return error;
 }
 
-static size_t descriptor_bytes(const struct mfcard_function *function) {
+static size_t descriptor_bytes(const struct mfcard_function* function) {
   return function->entries * sizeof(struct mfc_descriptor);
 }
 
-int mfcard_start_function(struct mfcard *card, struct mfcard_function *function, u32 space,
-                          const struct mfcard_dma *table) {
+int mfcard_start_function(struct mfcard* card, struct mfcard_function* function, u32 space,
+                          const struct mfcard_dma* table) {
   const size_t bytes = descriptor_bytes(function) + function->entries * sizeof(struct mfc_completion);
   const int error = mfcard_alloc_dma(card, &function->ring, round_up(bytes, MFC_HOST_PAGE_BYTES));
 
@@ -56,8 +56,8 @@ int mfcard_start_function(struct mfcard *card, struct mfcard_function *function,
 }
 
 // Whether `count` descriptors have completed. A process can write here, and so deceive only itself.
-static bool has_completed(const struct mfcard_function *function, u32 count, u32 *status) {
-  u64 *completions = (u64 *)((char *)function->ring.data + descriptor_bytes(function));
+static bool has_completed(const struct mfcard_function* function, u32 count, u32* status) {
+  u64* completions = (u64*)((char*)function->ring.data + descriptor_bytes(function));
   const u64 word = READ_ONCE(completions[(count - 1) & (function->entries - 1)]);
   struct mfc_completion completion;
 
@@ -68,7 +68,7 @@ static bool has_completed(const struct mfcard_function *function, u32 count, u32
 }
 
 // A process may wait for ever, but can be interrupted. The driver has a limit instead.
-static int await(struct mfcard *card, const struct mfcard_function *function, u32 count, u32 *status) {
+static int await(struct mfcard* card, const struct mfcard_function* function, u32 count, u32* status) {
   const u32 window = function->number * MFC_WINDOW_BYTES;
   const bool own = function == &card->own;
   u64 slept = 0, armed_at = ~0ULL;
@@ -91,8 +91,8 @@ static int await(struct mfcard *card, const struct mfcard_function *function, u3
   }
 }
 
-int mfcard_do(struct mfcard *card, u8 opcode, u64 destination, u64 source, u64 length) {
-  struct mfc_descriptor *ring = (struct mfc_descriptor *)card->own.ring.data;
+int mfcard_do(struct mfcard* card, u8 opcode, u64 destination, u64 source, u64 length) {
+  struct mfc_descriptor* ring = (struct mfc_descriptor*)card->own.ring.data;
   const struct mfc_descriptor descriptor = {
       .opcode = opcode, .interrupt = 1, .destination = destination, .source = source, .length = length};
   u32 status;
@@ -105,7 +105,7 @@ int mfcard_do(struct mfcard *card, u8 opcode, u64 destination, u64 source, u64 l
   return error || status != MFC_STATUS_OK ? -EIO : 0;
 }
 
-static int take_number(struct mfcard *card, struct mfcard_function *function) {
+static int take_number(struct mfcard* card, struct mfcard_function* function) {
   u32 number = 1;
 
   mutex_lock(&card->lock);
@@ -119,16 +119,16 @@ static int take_number(struct mfcard *card, struct mfcard_function *function) {
   return function->number ? 0 : -EBUSY;
 }
 
-static void give_number_back(struct mfcard *card, const struct mfcard_function *function) {
+static void give_number_back(struct mfcard* card, const struct mfcard_function* function) {
   mutex_lock(&card->lock);
   card->function_taken[function->number] = false;
   ++card->free_functions;
   mutex_unlock(&card->lock);
 }
 
-int mfcard_open_ring(struct mfcard_session *session, struct mfcard_ring *request) {
+int mfcard_open_ring(struct mfcard_session* session, struct mfcard_ring* request) {
   const u32 entries = request->entries;
-  struct mfcard_function *function;
+  struct mfcard_function* function;
   int error;
 
   if (entries < 2 || entries > MFCARD_LARGEST_RING || (entries & (entries - 1))) return -EINVAL;
@@ -154,14 +154,14 @@ int mfcard_open_ring(struct mfcard_session *session, struct mfcard_ring *request
 }
 
 // Points at null if there is none. Requires session->lock.
-static struct mfcard_function **find_ring(struct mfcard_session *session, u64 number) {
-  struct mfcard_function **link = &session->functions;
+static struct mfcard_function** find_ring(struct mfcard_session* session, u64 number) {
+  struct mfcard_function** link = &session->functions;
 
   while (*link && (*link)->number != number) link = &(*link)->next;
   return link;
 }
 
-int mfcard_close_ring(struct mfcard_session *session, u32 number) {
+int mfcard_close_ring(struct mfcard_session* session, u32 number) {
   struct mfcard_function **link, *function;
   int error;
 
@@ -182,8 +182,8 @@ int mfcard_close_ring(struct mfcard_session *session, u32 number) {
   return error;
 }
 
-void mfcard_stop_rings(struct mfcard_session *session) {
-  struct mfcard_function *function;
+void mfcard_stop_rings(struct mfcard_session* session) {
+  struct mfcard_function* function;
 
   for (function = session->functions; function; function = function->next)
     mfcard_write(session->card, MFC_REG_STOP, MFC_PUT(STOP_FUNCTION, function->number));
@@ -192,8 +192,8 @@ void mfcard_stop_rings(struct mfcard_session *session) {
     give_number_back(session->card, function);
 }
 
-struct mfcard_function *mfcard_hold_ring(struct mfcard_session *session, u64 number) {
-  struct mfcard_function *function;
+struct mfcard_function* mfcard_hold_ring(struct mfcard_session* session, u64 number) {
+  struct mfcard_function* function;
 
   mutex_lock(&session->lock);
   function = *find_ring(session, number);
@@ -202,14 +202,14 @@ struct mfcard_function *mfcard_hold_ring(struct mfcard_session *session, u64 num
   return function;
 }
 
-void mfcard_let_go_of_ring(struct mfcard_session *session, struct mfcard_function *function) {
+void mfcard_let_go_of_ring(struct mfcard_session* session, struct mfcard_function* function) {
   mutex_lock(&session->lock);
   --function->users;
   mutex_unlock(&session->lock);
 }
 
-int mfcard_wait(struct mfcard_session *session, const struct mfcard_wait *request) {
-  struct mfcard_function *function = mfcard_hold_ring(session, request->number);
+int mfcard_wait(struct mfcard_session* session, const struct mfcard_wait* request) {
+  struct mfcard_function* function = mfcard_hold_ring(session, request->number);
   u32 status;
   int error;
 

@@ -12,18 +12,18 @@
 
 struct mapping {
   struct mfcard_run run;
-  struct mfcard_block *block;
+  struct mfcard_block* block;
   bool writable;
   u64 opens;
 };
 
-void mfcard_set_entry(struct mfcard *card, u32 space, u64 page, u32 frame, u64 rights) {
+void mfcard_set_entry(struct mfcard* card, u32 space, u64 page, u32 frame, u64 rights) {
   mfcard_write(card, MFC_REG_MMU,
                MFC_PUT(MMU_SPACE, space) | MFC_PUT(MMU_PAGE, page) | MFC_PUT(MMU_FRAME, frame) | rights);
 }
 
-struct mfcard_block *mfcard_new_block(u32 pages) {
-  struct mfcard_block *block = mfcard_new(struct mfcard_block, 1);
+struct mfcard_block* mfcard_new_block(u32 pages) {
+  struct mfcard_block* block = mfcard_new(struct mfcard_block, 1);
 
   if (!block) return NULL;
   block->references = 1;
@@ -34,11 +34,11 @@ struct mfcard_block *mfcard_new_block(u32 pages) {
   return NULL;
 }
 
-void mfcard_drop_block(struct mfcard *card, struct mfcard_block *block) {
+void mfcard_drop_block(struct mfcard* card, struct mfcard_block* block) {
   if (--block->references) return;
   // Frame 0 marks a page that got none.
   for (u32 page = 0; page < block->pages && block->frames[page]; ++page) {
-    struct mfcard_frame *frame = &card->frames[block->frames[page]];
+    struct mfcard_frame* frame = &card->frames[block->frames[page]];
 
     frame->taken = false;
     frame->last_user = block->only_user;
@@ -49,13 +49,13 @@ void mfcard_drop_block(struct mfcard *card, struct mfcard_block *block) {
   kvfree(block);
 }
 
-static void lock_and_drop(struct mfcard *card, struct mfcard_block *block) {
+static void lock_and_drop(struct mfcard* card, struct mfcard_block* block) {
   mutex_lock(&card->lock);
   mfcard_drop_block(card, block);
   mutex_unlock(&card->lock);
 }
 
-static int take_frames(struct mfcard *card, struct mfcard_block *block) {
+static int take_frames(struct mfcard* card, struct mfcard_block* block) {
   int error = 0;
 
   mutex_lock(&card->lock);
@@ -70,7 +70,7 @@ static int take_frames(struct mfcard *card, struct mfcard_block *block) {
   return error;
 }
 
-static int scrub(struct mfcard *card, u32 frame) {
+static int scrub(struct mfcard* card, u32 frame) {
   const u64 size = 1ULL << card->page_bits, step = min(size, SCRUB_STEP);
   int error = 0;
 
@@ -85,10 +85,10 @@ static int scrub(struct mfcard *card, u32 frame) {
 }
 
 // A frame is scrubbed when it is handed out and not when it is freed, which holds across a loss of power too.
-int mfcard_allocate(struct mfcard_session *session, struct mfcard_memory *request) {
-  struct mfcard *card = session->card;
+int mfcard_allocate(struct mfcard_session* session, struct mfcard_memory* request) {
+  struct mfcard* card = session->card;
   const u64 pages = ((request->size - 1) >> card->page_bits) + 1;
-  struct mfcard_block *block;
+  struct mfcard_block* block;
   int error;
 
   if (!request->size || (request->flags & ~MFCARD_ZEROED) || request->reserved) return -EINVAL;
@@ -113,16 +113,16 @@ int mfcard_allocate(struct mfcard_session *session, struct mfcard_memory *reques
 }
 
 // A block that is opened twice has one address, so the process can tell when two ranges overlap.
-static struct mapping *find_mapping(struct mfcard_session *session, const struct mfcard_block *block,
+static struct mapping* find_mapping(struct mfcard_session* session, const struct mfcard_block* block,
                                     bool writable) {
-  struct mapping *mapping = (struct mapping *)session->mappings;
+  struct mapping* mapping = (struct mapping*)session->mappings;
 
   while (mapping && (mapping->block != block || mapping->writable != writable))
-    mapping = (struct mapping *)mapping->run.next;
+    mapping = (struct mapping*)mapping->run.next;
   return mapping;
 }
 
-static int add_mapping(struct mfcard_session *session, struct mapping *mapping) {
+static int add_mapping(struct mfcard_session* session, struct mapping* mapping) {
   const u64 rights = mapping->writable ? READ_AND_WRITE : MFC_MMU_READ_MASK;
 
   mapping->run.count = mapping->block->pages;
@@ -135,7 +135,7 @@ static int add_mapping(struct mfcard_session *session, struct mapping *mapping) 
   return 0;
 }
 
-int mfcard_map(struct mfcard_session *session, struct mfcard_block *block, struct mfcard_memory *request) {
+int mfcard_map(struct mfcard_session* session, struct mfcard_block* block, struct mfcard_memory* request) {
   struct mapping *fresh = mfcard_new(struct mapping, 1), *mapping;
   const bool writable = request->flags & MFCARD_WRITABLE;
   bool kept = false;
@@ -160,20 +160,20 @@ int mfcard_map(struct mfcard_session *session, struct mfcard_block *block, struc
   return mapping ? 0 : -ENOMEM;
 }
 
-static struct mfcard_run **link_at(struct mfcard_session *session, u64 address) {
+static struct mfcard_run** link_at(struct mfcard_session* session, u64 address) {
   const u64 page = address >> session->card->page_bits;
 
   return page << session->card->page_bits == address ? mfcard_find_run(&session->mappings, page) : NULL;
 }
 
-struct mfcard_block *mfcard_block_at(struct mfcard_session *session, u64 address) {
-  struct mfcard_run **link = link_at(session, address);
+struct mfcard_block* mfcard_block_at(struct mfcard_session* session, u64 address) {
+  struct mfcard_run** link = link_at(session, address);
 
-  return link ? ((struct mapping *)*link)->block : NULL;
+  return link ? ((struct mapping*)*link)->block : NULL;
 }
 
-static int remove_mapping(struct mfcard_session *session, struct mfcard_run **link) {
-  struct mapping *mapping = (struct mapping *)*link;
+static int remove_mapping(struct mfcard_session* session, struct mfcard_run** link) {
+  struct mapping* mapping = (struct mapping*)*link;
   int error;
 
   *link = mapping->run.next;
@@ -185,17 +185,17 @@ static int remove_mapping(struct mfcard_session *session, struct mfcard_run **li
   return error;
 }
 
-int mfcard_free(struct mfcard_session *session, u64 address) {
-  struct mfcard_run **link;
+int mfcard_free(struct mfcard_session* session, u64 address) {
+  struct mfcard_run** link;
   int error = -EINVAL;
 
   mutex_lock(&session->lock);
   link = link_at(session, address);
-  if (link) error = --((struct mapping *)*link)->opens ? 0 : remove_mapping(session, link);
+  if (link) error = --((struct mapping*)*link)->opens ? 0 : remove_mapping(session, link);
   mutex_unlock(&session->lock);
   return error;
 }
 
-void mfcard_free_all(struct mfcard_session *session) {
+void mfcard_free_all(struct mfcard_session* session) {
   while (session->mappings) remove_mapping(session, &session->mappings);
 }

@@ -77,17 +77,17 @@ struct mfcard_wait {
 
 /* The comments name the fields that the driver reads, and then those that it writes. */
 #define MFCARD_INFO _IOR(MFCARD_IOCTL_TYPE, 0, struct mfcard_info)
-#define MFCARD_ALLOCATE _IOWR(MFCARD_IOCTL_TYPE, 1, struct mfcard_memory)  /* size, flags; address */
-#define MFCARD_FREE _IOW(MFCARD_IOCTL_TYPE, 2, struct mfcard_memory)       /* address */
-#define MFCARD_PUBLISH _IOW(MFCARD_IOCTL_TYPE, 3, struct mfcard_name)      /* address, size, name, note */
-#define MFCARD_OPEN _IOWR(MFCARD_IOCTL_TYPE, 4, struct mfcard_name)        /* name, flags; the rest */
-#define MFCARD_REMOVE _IOW(MFCARD_IOCTL_TYPE, 5, struct mfcard_name)       /* name */
-#define MFCARD_NEXT_NAME _IOWR(MFCARD_IOCTL_TYPE, 6, struct mfcard_name)   /* name or ""; the next */
-#define MFCARD_PIN _IOWR(MFCARD_IOCTL_TYPE, 7, struct mfcard_pin)          /* address, size, flags; window */
-#define MFCARD_UNPIN _IOW(MFCARD_IOCTL_TYPE, 8, struct mfcard_pin)         /* window */
-#define MFCARD_OPEN_RING _IOWR(MFCARD_IOCTL_TYPE, 9, struct mfcard_ring)   /* entries; the rest */
-#define MFCARD_CLOSE_RING _IOW(MFCARD_IOCTL_TYPE, 10, struct mfcard_ring)  /* number; unmap it first */
+#define MFCARD_ALLOCATE _IOWR(MFCARD_IOCTL_TYPE, 1, struct mfcard_memory) /* size, flags; address */
+#define MFCARD_FREE _IOW(MFCARD_IOCTL_TYPE, 2, struct mfcard_memory)      /* address */
+#define MFCARD_PUBLISH _IOW(MFCARD_IOCTL_TYPE, 3, struct mfcard_name)     /* address, size, name, note */
+#define MFCARD_OPEN _IOWR(MFCARD_IOCTL_TYPE, 4, struct mfcard_name)       /* name, flags; the rest */
+#define MFCARD_REMOVE _IOW(MFCARD_IOCTL_TYPE, 5, struct mfcard_name)      /* name */
+#define MFCARD_NEXT_NAME _IOWR(MFCARD_IOCTL_TYPE, 6, struct mfcard_name)  /* name or ""; the next */
+#define MFCARD_PIN _IOWR(MFCARD_IOCTL_TYPE, 7, struct mfcard_pin)         /* address, size, flags; window */
+#define MFCARD_UNPIN _IOW(MFCARD_IOCTL_TYPE, 8, struct mfcard_pin)        /* window */
+#define MFCARD_OPEN_RING _IOWR(MFCARD_IOCTL_TYPE, 9, struct mfcard_ring)  /* entries; the rest */
+#define MFCARD_CLOSE_RING _IOW(MFCARD_IOCTL_TYPE, 10, struct mfcard_ring) /* number; unmap it first */
 #define MFCARD_WAIT _IOW(MFCARD_IOCTL_TYPE, 11, struct mfcard_wait)
-#define MFCARD_SET_MODE _IOW(MFCARD_IOCTL_TYPE, 12, struct mfcard_name)    /* name, mode */
+#define MFCARD_SET_MODE _IOW(MFCARD_IOCTL_TYPE, 12, struct mfcard_name) /* name, mode */
 
 #endif

@@ -5,7 +5,7 @@
 #define MAY_READ_NAME 4U
 #define MAY_WRITE_NAME 2U
 
-int mfcard_set_name(struct mfcard_block *block, const char *name, u32 name_size, const char *note,
+int mfcard_set_name(struct mfcard_block* block, const char* name, u32 name_size, const char* note,
                     u32 note_size) {
   block->name = mfcard_new(char, name_size + 1 + note_size);
   if (!block->name) return -ENOMEM;
@@ -16,31 +16,31 @@ int mfcard_set_name(struct mfcard_block *block, const char *name, u32 name_size,
   return 0;
 }
 
-static void forget_name(struct mfcard_block *block) {
+static void forget_name(struct mfcard_block* block) {
   kvfree(block->name);
   block->name = NULL;
 }
 
-static bool caller_owns(const struct mfcard_block *block) {
+static bool caller_owns(const struct mfcard_block* block) {
   return block->uid == mfcard_caller_uid() || mfcard_caller_is_privileged();
 }
 
-static bool caller_may(const struct mfcard_block *block, u32 wanted) {
+static bool caller_may(const struct mfcard_block* block, u32 wanted) {
   const u32 shift = block->uid == mfcard_caller_uid() ? 6 : mfcard_caller_in_group(block->gid) ? 3 : 0;
 
   return (block->mode >> shift & wanted) == wanted || mfcard_caller_is_privileged();
 }
 
 // The link to the first name that is not before `name`.
-static struct mfcard_block **link_for(struct mfcard *card, const char *name) {
-  struct mfcard_block **link = &card->names;
+static struct mfcard_block** link_for(struct mfcard* card, const char* name) {
+  struct mfcard_block** link = &card->names;
 
   while (*link && strcmp((*link)->name, name) < 0) link = &(*link)->next;
   return link;
 }
 
-static int publish(struct mfcard *card, struct mfcard_block **link, struct mfcard_block *block,
-                   const struct mfcard_name *request) {
+static int publish(struct mfcard* card, struct mfcard_block** link, struct mfcard_block* block,
+                   const struct mfcard_name* request) {
   int error;
 
   // Only a block that no other session has seen, so its name cannot be stolen or its rights widened.
@@ -65,8 +65,8 @@ static int publish(struct mfcard *card, struct mfcard_block **link, struct mfcar
   return error;
 }
 
-static int remove_name(struct mfcard *card, struct mfcard_block **link) {
-  struct mfcard_block *block = *link;
+static int remove_name(struct mfcard* card, struct mfcard_block** link) {
+  struct mfcard_block* block = *link;
   int error;
 
   if (!caller_owns(block)) return -EPERM;
@@ -81,7 +81,7 @@ static int remove_name(struct mfcard *card, struct mfcard_block **link) {
   return error;
 }
 
-static int set_mode(struct mfcard *card, struct mfcard_block *block, u32 mode) {
+static int set_mode(struct mfcard* card, struct mfcard_block* block, u32 mode) {
   const u32 before = block->mode;
   int error;
 
@@ -93,7 +93,7 @@ static int set_mode(struct mfcard *card, struct mfcard_block *block, u32 mode) {
   return error;
 }
 
-static int grant(struct mfcard_block *block, struct mfcard_name *request) {
+static int grant(struct mfcard_block* block, struct mfcard_name* request) {
   const u32 flags = request->memory.flags;
 
   if (flags & ~MFCARD_WRITABLE) return -EINVAL;
@@ -106,7 +106,7 @@ static int grant(struct mfcard_block *block, struct mfcard_name *request) {
   return 0;
 }
 
-static int describe(const struct mfcard_block *block, struct mfcard_name *request) {
+static int describe(const struct mfcard_block* block, struct mfcard_name* request) {
   if (!block) return -ENOENT;
   memcpy(request->name, block->name, strlen(block->name) + 1);
   request->memory.size = block->size;
@@ -114,9 +114,9 @@ static int describe(const struct mfcard_block *block, struct mfcard_name *reques
   return 0;
 }
 
-int mfcard_serve_name(struct mfcard_session *session, unsigned long code, struct mfcard_name *request) {
+int mfcard_serve_name(struct mfcard_session* session, unsigned long code, struct mfcard_name* request) {
   const size_t length = strnlen(request->name, sizeof(request->name));
-  struct mfcard *card = session->card;
+  struct mfcard* card = session->card;
   struct mfcard_block **link, *block;
   int error;
 

@@ -2,7 +2,7 @@
 // Finding room in an address space or a window.
 #include "core.h"
 
-int mfcard_insert_run(struct mfcard_run **list, struct mfcard_run *run, u64 limit) {
+int mfcard_insert_run(struct mfcard_run** list, struct mfcard_run* run, u64 limit) {
   u64 first = 0;
 
   for (; *list && (*list)->first - first < run->count; list = &(*list)->next)
@@ -14,7 +14,7 @@ int mfcard_insert_run(struct mfcard_run **list, struct mfcard_run *run, u64 limi
   return 0;
 }
 
-struct mfcard_run **mfcard_find_run(struct mfcard_run **list, u64 first) {
+struct mfcard_run** mfcard_find_run(struct mfcard_run** list, u64 first) {
   while (*list && (*list)->first != first) list = &(*list)->next;
   return *list ? list : NULL;
 }

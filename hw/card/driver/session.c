@@ -5,7 +5,7 @@
 // The widths of the MMU register's fields.
 #define MOST_PAGE_NUMBER_BITS 20
 
-int mfcard_silence(struct mfcard *card) {
+int mfcard_silence(struct mfcard* card) {
   const u64 geometry = mfcard_read(card, MFC_REG_GEOMETRY);
   const u32 page_bits = MFC_GET(GEOMETRY_PAGE_BITS, geometry);
   const u32 space_bits = MFC_GET(GEOMETRY_VIRTUAL_BITS, geometry) - page_bits;
@@ -24,7 +24,7 @@ int mfcard_silence(struct mfcard *card) {
   return 0;
 }
 
-static int start_own_function(struct mfcard *card) {
+static int start_own_function(struct mfcard* card) {
   const u32 pages = MFCARD_DIRECTORY_BYTES / MFC_HOST_PAGE_BYTES;
   int error = mfcard_fence(card);
 
@@ -32,15 +32,15 @@ static int start_own_function(struct mfcard *card) {
   if (!error) error = mfcard_alloc_dma(card, &card->own_table, pages * sizeof(u64));
   if (error) return error;
   for (u64 page = 0; page < pages; ++page) {
-    ((u64 *)card->own_table.data)[page] = (card->directory.bus_address + page * MFC_HOST_PAGE_BYTES) |
-                                          MFC_HOST_ENTRY_READ_MASK | MFC_HOST_ENTRY_WRITE_MASK;
+    ((u64*)card->own_table.data)[page] = (card->directory.bus_address + page * MFC_HOST_PAGE_BYTES) |
+                                         MFC_HOST_ENTRY_READ_MASK | MFC_HOST_ENTRY_WRITE_MASK;
   }
   mfcard_set_entry(card, 0, 0, 0, MFC_MMU_READ_MASK | MFC_MMU_WRITE_MASK);
   card->own.entries = 2;
   return mfcard_start_function(card, &card->own, 0, &card->own_table);
 }
 
-int mfcard_start(struct mfcard *card, bool erase) {
+int mfcard_start(struct mfcard* card, bool erase) {
   int error;
 
   mutex_init(&card->lock);
@@ -63,14 +63,14 @@ int mfcard_start(struct mfcard *card, bool erase) {
   return error;
 }
 
-void mfcard_stop(struct mfcard *card) {
+void mfcard_stop(struct mfcard* card) {
   mfcard_write(card, MFC_REG_STOP, MFC_PUT(STOP_FUNCTION, 0));
   mfcard_fence(card);
   mfcard_free_dma(card, &card->own.ring);
   mfcard_free_dma(card, &card->own_table);
   mfcard_free_dma(card, &card->directory);
   while (card->names) {
-    struct mfcard_block *block = card->names;
+    struct mfcard_block* block = card->names;
 
     card->names = block->next;
     mfcard_drop_block(card, block);
@@ -78,14 +78,14 @@ void mfcard_stop(struct mfcard *card) {
   kvfree(card->frames);
 }
 
-static void give_space_back(struct mfcard_session *session) {
+static void give_space_back(struct mfcard_session* session) {
   mutex_lock(&session->card->lock);
   session->card->space_taken[session->space] = false;
   mutex_unlock(&session->card->lock);
   session->space = 0;
 }
 
-int mfcard_open(struct mfcard *card, struct mfcard_session *session) {
+int mfcard_open(struct mfcard* card, struct mfcard_session* session) {
   u32 space = 1;
   int error;
 
@@ -108,7 +108,7 @@ int mfcard_open(struct mfcard *card, struct mfcard_session *session) {
   return error;
 }
 
-void mfcard_revoke(struct mfcard_session *session) {
+void mfcard_revoke(struct mfcard_session* session) {
   mutex_lock(&session->lock);
   if (session->space) {
     mfcard_stop_rings(session);
@@ -120,10 +120,10 @@ void mfcard_revoke(struct mfcard_session *session) {
   mutex_unlock(&session->lock);
 }
 
-void mfcard_close(struct mfcard_session *session) {
+void mfcard_close(struct mfcard_session* session) {
   mfcard_revoke(session);
   while (session->functions) {
-    struct mfcard_function *function = session->functions;
+    struct mfcard_function* function = session->functions;
 
     session->functions = function->next;
     mfcard_free_dma(session->card, &function->ring);
@@ -131,7 +131,7 @@ void mfcard_close(struct mfcard_session *session) {
   }
 }
 
-static int report(struct mfcard *card, struct mfcard_info *info) {
+static int report(struct mfcard* card, struct mfcard_info* info) {
   info->version = MFCARD_INTERFACE_VERSION;
   info->flags = card->flags | (mfcard_interrupts(card) ? 0 : MFCARD_POLLED);
   info->page_size = 1ULL << card->page_bits;
@@ -144,7 +144,7 @@ static int report(struct mfcard *card, struct mfcard_info *info) {
   return 0;
 }
 
-int mfcard_serve(struct mfcard_session *session, unsigned long code, union mfcard_request *request) {
+int mfcard_serve(struct mfcard_session* session, unsigned long code, union mfcard_request* request) {
   if (READ_ONCE(session->card->broken)) return -EIO;
   switch (code) {
     case MFCARD_INFO:

@@ -1,25 +1,26 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0
-// A session's window onto host memory. The card reaches only the pages in its table, with or without an IOMMU.
+// A session's window onto host memory. The card reaches only the pages in its table, with or without an
+// IOMMU.
 #include "core.h"
 
-static void free_pinned(struct mfcard_pinned *pinned) {
+static void free_pinned(struct mfcard_pinned* pinned) {
   kvfree(pinned->bus_addresses);
   kvfree(pinned);
 }
 
-static void set_entries(struct mfcard_session *session, const struct mfcard_pinned *pinned, bool present) {
+static void set_entries(struct mfcard_session* session, const struct mfcard_pinned* pinned, bool present) {
   const u64 rights = MFC_HOST_ENTRY_READ_MASK | MFC_PUT(HOST_ENTRY_WRITE, pinned->writable);
-  u64 *entries = (u64 *)session->table.data + pinned->run.first;
+  u64* entries = (u64*)session->table.data + pinned->run.first;
 
   for (u64 page = 0; page < pinned->run.count; ++page)
     WRITE_ONCE(entries[page], present ? pinned->bus_addresses[page] | rights : 0);
   dma_wmb();
 }
 
-int mfcard_pin(struct mfcard_session *session, struct mfcard_pin *request) {
+int mfcard_pin(struct mfcard_session* session, struct mfcard_pin* request) {
   const u64 lead = request->address % MFC_HOST_PAGE_BYTES, last = request->address + request->size - 1;
   const u64 count = last / MFC_HOST_PAGE_BYTES - request->address / MFC_HOST_PAGE_BYTES + 1;
-  struct mfcard_pinned *pinned;
+  struct mfcard_pinned* pinned;
   int error;
 
   if (!request->size || last < request->address || (request->flags & ~MFCARD_WRITABLE) || request->reserved)
@@ -50,15 +51,15 @@ int mfcard_pin(struct mfcard_session *session, struct mfcard_pin *request) {
   return error;
 }
 
-int mfcard_unpin(struct mfcard_session *session, u64 window) {
-  struct mfcard_pinned *pinned = NULL;
-  struct mfcard_run **link;
+int mfcard_unpin(struct mfcard_session* session, u64 window) {
+  struct mfcard_pinned* pinned = NULL;
+  struct mfcard_run** link;
   int error = -EINVAL;
 
   mutex_lock(&session->lock);
   link = mfcard_find_run(&session->pins, window / MFC_HOST_PAGE_BYTES);
   if (link) {
-    pinned = (struct mfcard_pinned *)*link;
+    pinned = (struct mfcard_pinned*)*link;
     *link = pinned->run.next;
     set_entries(session, pinned, false);
     error = mfcard_fence(session->card);
@@ -71,9 +72,9 @@ int mfcard_unpin(struct mfcard_session *session, u64 window) {
   return error;
 }
 
-void mfcard_unpin_all(struct mfcard_session *session) {
+void mfcard_unpin_all(struct mfcard_session* session) {
   while (session->pins) {
-    struct mfcard_pinned *pinned = (struct mfcard_pinned *)session->pins;
+    struct mfcard_pinned* pinned = (struct mfcard_pinned*)session->pins;
 
     session->pins = pinned->run.next;
     mfcard_unpin_pages(session, pinned);

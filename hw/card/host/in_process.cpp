@@ -109,7 +109,9 @@ void mfcard_cut_off(mfcard* card) {
 }
 
 int mfcard_alloc_dma(mfcard* /*card*/, mfcard_dma* dma, size_t size) {
-  void* data = memferry::map_aligned(memferry::round_up(size, memferry::page_size()), PROT_READ | PROT_WRITE, 0).data();
+  void* data =
+      memferry::map_aligned(memferry::round_up(size, memferry::page_size()), PROT_READ | PROT_WRITE, 0)
+          .data();
   *dma = {data, reinterpret_cast<std::uintptr_t>(data), size};
   return data != nullptr ? 0 : -ENOMEM;
 }

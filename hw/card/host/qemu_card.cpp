@@ -179,7 +179,8 @@ class PciCard final : card_sim::Host {
 bool receive(int socket, Message& message) {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(kMostRegions * sizeof(int))> control{};
   iovec into{&message.header, sizeof message.header};
-  msghdr received{.msg_iov = &into, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+  msghdr received{
+      .msg_iov = &into, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
   if (recvmsg(socket, &received, MSG_WAITALL) != sizeof message.header) return false;
   const cmsghdr* rights = CMSG_FIRSTHDR(&received);
   const int* descriptors = rights != nullptr ? reinterpret_cast<const int*>(CMSG_DATA(rights)) : nullptr;
@@ -206,7 +207,8 @@ void serve(int socket) {
 
 int run(std::vector<char*> command) {
   std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) != 0) throw Error::system(errno, "cannot make a socket");
+  if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) != 0)
+    throw Error::system(errno, "cannot make a socket");
   std::string option = "-device", device = "x-pci-proxy-dev,id=card,fd=" + std::to_string(ends[1]);
   command.insert(command.end(), {option.data(), device.data(), nullptr});
   const pid_t qemu = fork();

@@ -23,12 +23,14 @@ constexpr std::uint64_t kCyclesAtATime = 64;
 pmem::Descriptor open_memory(const std::string& file) {
   pmem::Descriptor opened(open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
   struct stat status {};
-  if (opened.get() < 0 || fstat(opened.get(), &status) != 0) throw Error::system(errno, "cannot open " + file);
+  if (opened.get() < 0 || fstat(opened.get(), &status) != 0)
+    throw Error::system(errno, "cannot open " + file);
   if (flock(opened.get(), LOCK_EX | LOCK_NB) != 0) {
     throw Error(ErrorKind::unavailable, "another process is simulating a card in " + file, EBUSY);
   }
   if (!S_ISREG(status.st_mode) || (status.st_size != 0 && status.st_size != kMemoryBytes)) {
-    throw Error::invalid(file + " is not a card's memory of " + format_size(kMemoryBytes) + "; name a new file");
+    throw Error::invalid(file + " is not a card's memory of " + format_size(kMemoryBytes) +
+                         "; name a new file");
   }
   // A store into a hole on a full disk would be SIGBUS.
   if (const int code = posix_fallocate(opened.get(), 0, kMemoryBytes)) {

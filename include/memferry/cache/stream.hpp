@@ -130,7 +130,8 @@ class Stream {
  private:
   static PackedArray items_of(Region bytes) {
     if (bytes.size % sizeof(T) != 0) {
-      throw Error::invalid(std::to_string(bytes.size) + " bytes are not whole items of " + std::to_string(sizeof(T)));
+      throw Error::invalid(std::to_string(bytes.size) + " bytes are not whole items of " +
+                           std::to_string(sizeof(T)));
     }
     bytes.writable = bytes.writable && !std::is_const_v<T>;
     return {bytes, {.item_size = sizeof(T), .shape = {bytes.size / sizeof(T)}}};

@@ -100,7 +100,8 @@ const Store& store_at(std::string_view name) {
 }
 
 NamedBuffer listed(NamedBuffer buffer) {
-  if (buffer.size() != 0 && buffer.data() != nullptr) AddressBook::shared().add(buffer.data(), buffer.region());
+  if (buffer.size() != 0 && buffer.data() != nullptr)
+    AddressBook::shared().add(buffer.data(), buffer.region());
   return buffer;
 }
 

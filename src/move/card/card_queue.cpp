@@ -5,7 +5,8 @@ namespace memferry {
 
 class CardQueue::State {
  public:
-  State(const Place& place, unsigned entries) : session_(card::Session::at(place)), ring_(session_, entries) {}
+  State(const Place& place, unsigned entries)
+      : session_(card::Session::at(place)), ring_(session_, entries) {}
   State(const State&) = delete;
 
   ~State() {

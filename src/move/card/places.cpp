@@ -198,7 +198,8 @@ std::vector<std::string> card_places() {
   std::error_code failure;
   for (const auto& device : std::filesystem::directory_iterator("/sys/class/misc", failure)) {
     const std::string name = device.path().filename();
-    if (name.starts_with(card::kDevicePrefix)) names.push_back("card:" + name.substr(card::kDevicePrefix.size()));
+    if (name.starts_with(card::kDevicePrefix))
+      names.push_back("card:" + name.substr(card::kDevicePrefix.size()));
   }
   std::ranges::sort(names);
   return names;

@@ -58,8 +58,9 @@ std::unique_ptr<Port> open_driver(const std::string& device) {
   const int code = errno;
   if (code == EBUSY) throw Error(ErrorKind::unavailable, "every address space of the card is in use", code);
   if (code != ENOENT) throw Error::system(code, "cannot open " + device);
-  throw Error(ErrorKind::unavailable,
-              "there is no " + device + "; fit a card and load mfcard.ko, or name card:sim for its simulator");
+  throw Error(
+      ErrorKind::unavailable,
+      "there is no " + device + "; fit a card and load mfcard.ko, or name card:sim for its simulator");
 }
 
 std::unique_ptr<Port> open_simulator(const std::string& file) {

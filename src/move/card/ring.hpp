@@ -41,7 +41,8 @@ class Ring {
 };
 
 /// A copy or move. `window` stands for the end in host memory, if there is one.
-[[nodiscard]] mfc_descriptor copy_descriptor(const Region& dst, const Region& src, std::uint64_t window) noexcept;
+[[nodiscard]] mfc_descriptor copy_descriptor(const Region& dst, const Region& src,
+                                             std::uint64_t window) noexcept;
 [[nodiscard]] mfc_descriptor fill_descriptor(const Region& dst, std::byte value) noexcept;
 
 }  // namespace memferry::card

@@ -21,7 +21,8 @@ struct Session::Chunk {
 };
 
 struct Session::Share {
-  Share(Session& in, std::shared_ptr<Chunk> of, Extent part) : session(in), chunk(std::move(of)), extent(part) {}
+  Share(Session& in, std::shared_ptr<Chunk> of, Extent part)
+      : session(in), chunk(std::move(of)), extent(part) {}
   Share(const Share&) = delete;
 
   ~Share() {
@@ -44,11 +45,12 @@ struct Session::PinnedOwner {
   PinnedOwner(Session& in, Buffer memory) : session(in), buffer(std::move(memory)) {
     if (const int code = session.pin(buffer.region(), true, window)) {
       const char* advice = code == ENOSPC ? "; the driver's window_mib is the limit" : "; see ulimit -l";
-      throw Error(ErrorKind::out_of_memory,
-                  Error::system(code, "cannot pin " + format_size(buffer.size()) + " for " + session.place_.name)
-                          .what() +
-                      std::string(advice),
-                  code);
+      throw Error(
+          ErrorKind::out_of_memory,
+          Error::system(code, "cannot pin " + format_size(buffer.size()) + " for " + session.place_.name)
+                  .what() +
+              std::string(advice),
+          code);
     }
     const std::lock_guard lock(session.pinned_lock_);
     session.pinned_[buffer.data()] = {buffer.data(), buffer.size(), window};
