@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "memferry/move/card.hpp"
 #include "move/card/ring.hpp"
 
