@@ -54,7 +54,7 @@ def _report() -> dict[str, Any]:
 def _persistent_places() -> tuple[list[memferry.Place], list[str]]:
     """Return those that can be used, and why each other one cannot."""
     places, refusals = [], []
-    for name in _core.persistent_places():
+    for name in [*_core.persistent_places(), *_core.card_places()]:
         try:
             places.append(_core.find_place(name))
         except (OSError, ValueError) as error:
