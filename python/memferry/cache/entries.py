@@ -127,7 +127,7 @@ class Cache:
         return Entry(core, source, self if self._has_policies else None)
 
     def _card_entry(self, core: _core.Entry, source: DeviceArray) -> "Entry":
-        return _CardEntry(core, source._outline(), self if self._has_policies else None, self.place)
+        return _CardEntry(core, source._outline(), self, self.place)
 
     def __repr__(self) -> str:
         held, capacity = map(_core.format_size, (self.stats.bytes_held, self.capacity))
