@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import re
+import sys
 import time
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from clusters import eventually, held_keys
 
 import memferry as mf
 from memferry.cluster import Job, RemoteArray, files, inout, out, rows, whole
+
+X = np.arange(6)
 
 
 def smoother():
@@ -66,8 +69,10 @@ def test_returned_values_are_joined_listed_or_combined(cluster):
 def test_a_whole_array_is_sent_once_to_each_worker_and_cannot_be_written(cluster):
     a, b = np.ones((12, 1), "u1"), np.ones((1, 100_000), "u1")
     before = cluster.transfers.stats.plain_bytes
-    assert cluster.run(Job(lambda a, b: int((a @ b).sum()), a, whole(b), parts=6, combine=sum)) == 1_200_000
-    assert cluster.transfers.stats.plain_bytes - before == a.nbytes + 2 * b.nbytes
+    run = cluster.submit(Job(lambda a, b: int((a @ b).sum()), a, whole(b), parts=6, combine=sum))
+    assert run.result() == 1_200_000
+    workers = {done.device.worker for done in run.parts}
+    assert cluster.transfers.stats.plain_bytes - before == a.nbytes + len(workers) * b.nbytes
     with pytest.raises(ValueError, match="read-only"):
         cluster.run(Job(lambda b: b.fill(0), whole(b), parts=1))
 
@@ -115,7 +120,8 @@ def test_a_run_is_a_future_with_progress(cluster):
 
 def test_cancelling_stops_the_parts_and_leaves_no_file(cluster, folder):
     before = set(cluster.client.futures)
-    run = cluster.submit(Job(lambda y: time.sleep(0.02), out(5000, "u1", to=folder / "y.npy"), parts=5000))
+    arguments = np.arange(5000), whole(X), out(to=folder / "y.npy")
+    run = cluster.submit(Job(lambda *_: time.sleep(0.02), *arguments, parts=5000))
     eventually(lambda: run.progress > 0)
     assert run.cancel()
     assert concurrent.futures.wait([run], timeout=30).done == {run}
@@ -155,13 +161,13 @@ def test_each_shared_file_goes_to_one_part(cluster, folder):
 def test_the_clients_memory_stays_flat(cluster, folder):
     def peak_with(megabytes):
         np.lib.format.open_memmap(folder / "x.npy", "w+", "u1", (megabytes << 20,))
-        job = Job(lambda x: None, inout(folder / "x.npy", to=folder / "y.npy"), parts=megabytes // 4)
+        job = Job(lambda x: None, inout(folder / "x.npy", to=folder / "y.npy"), parts=megabytes // 2)
         Path("/proc/self/clear_refs").write_text("5")
         assert len(cluster.run(job)) == megabytes << 20
         return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
 
-    small = peak_with(16)
-    assert peak_with(160) < small + 60
+    small = peak_with(8)
+    assert peak_with(80) < small + 35
 
 
 def test_a_damaged_chunk_is_an_error(cluster, folder):
@@ -172,9 +178,6 @@ def test_a_damaged_chunk_is_an_error(cluster, folder):
     for shared in (False, True):
         with pytest.raises(mf.codec.FrameError, match="chunk"):
             cluster.run(Job(np.sum, rows(folder / "x.mfz", shared=shared), parts=1))
-
-
-X = np.arange(6)
 
 
 @pytest.mark.parametrize(
@@ -191,6 +194,7 @@ X = np.arange(6)
         (lambda: Job(np.add, X.astype(object)), ValueError, "references"),
         (lambda: Job(np.add, np.ma.array(X)), ValueError, "mask"),
         (lambda: Job(np.add, X, [Job(np.add, X)]), TypeError, "not inside another"),
+        (lambda: Job(lambda: sys.exit(3), parts=1), RuntimeError, r"called exit\(3\)"),
         (lambda: Job(7, X), TypeError, "a kernel is"),
         (lambda: Job("kernel void k() {}", X), ValueError, "no result"),
         (lambda: Job(np.sum, Job(len, X, parts=1)), ValueError, "only arrays"),

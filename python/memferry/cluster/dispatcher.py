@@ -236,8 +236,7 @@ class Dispatcher:
         error = (
             WorkerLost(f"{device.worker} is gone") if attempt.task.cancelled() else attempt.task.exception()
         )
-        # Without these cycles, what the part left on its worker is freed now.
-        del attempt.task
+        attempt.drop_inputs()
         attempt.watched.clear()
         if stage.round.done():
             pass

@@ -85,6 +85,8 @@ def run_part(pickled: bytes, *sent: object) -> object:
         arguments[name] = _ready(slot, sent, order.place, written=name in order.results)
     try:
         value, seconds = kernel.run(arguments, order.part, order.place, order.size)
+    except SystemExit as error:  # Dask would close the worker for good, and then the next one.
+        raise RuntimeError(f"the function called exit({error.code!r})") from None
     except Exception as error:
         # One of pyopencl's cannot be pickled, and Dask would then send a bare Exception.
         if error.__suppress_context__:

@@ -92,6 +92,8 @@ def _host(answer_end: int) -> None:
             pickle.dump(cluster.scheduler_address, answers)
     with cluster:
         sys.stdin.buffer.read()
+        # Closing would call for half a minute on a scheduler that a client has shut down.
+        dask.config.set({"distributed.comm.timeouts.connect": "0.5s"})
 
 
 def tls(ca_file: str | None, cert: str | None, key: str | None) -> Security:

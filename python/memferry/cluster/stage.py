@@ -60,7 +60,12 @@ class Attempt:
     computed: bool = False
     watched: list[Future] = dataclasses.field(default_factory=list)
     """What it waits for in vain if one of them is lost."""
+    sending: "asyncio.Task[Future] | None" = None
     task: "asyncio.Task[None]" = dataclasses.field(init=False)
+
+    def drop_inputs(self) -> None:
+        if self.sending:
+            _drop(self.sending)
 
 
 class Stage:
@@ -131,7 +136,7 @@ class Stage:
     def forget_wholes(self, worker: str | None = None) -> None:
         for found in [found for found in self._wholes if worker in (None, found[1])]:
             for task in self._wholes.pop(found).values():
-                task.cancel()
+                _drop(task)
 
     async def carry_out(self, attempt: Attempt, computed: Callable[[Report], None], **options: Any) -> None:
         """Send the part's inputs, run it with Dask's `options`, and take its results."""
@@ -149,8 +154,11 @@ class Stage:
             if future.status != "finished":
                 raise WorkerLost(f"the worker {attempt.device.worker} is gone")
             attempt.watched = [future]
-            del sent
+            attempt.drop_inputs()
             report = await link.reports[key]
+        except BaseException:
+            future.release()  # So that Dask drops it now, if it has not started.
+            raise
         finally:
             del link.reports[key]
         computed(report)
@@ -209,12 +217,9 @@ class Stage:
         slots |= {key: Sent(len(sent) + len(wholes), item) for item, key in enumerate(split)}
         sends = [self._whole(key, to_send[key], device) for key in wholes]
         if split:
-            sends.append(asyncio.create_task(self._put(tuple(map(to_send.get, split)), device)))
-        try:
-            return slots, sent + await asyncio.gather(*sends)
-        finally:
-            for send in sends:
-                send.cancel()
+            attempt.sending = asyncio.create_task(self._put(tuple(map(to_send.get, split)), device))
+            sends.append(attempt.sending)
+        return slots, sent + await asyncio.gather(*sends)
 
     def _whole(self, key: Key, source: object, device: Device) -> asyncio.Future[Future]:
         """It crosses the network once for each worker, whose other devices copy it from the first."""
@@ -269,3 +274,9 @@ class Stage:
                 key,
             )
         )
+
+
+def _drop(sending: asyncio.Task[Future]) -> None:
+    """Stop a transfer, or free what it has put on its worker. An error's traceback may hold on to that."""
+    if not sending.cancel() and not sending.cancelled() and not sending.exception():
+        sending.result().release()
