@@ -17,6 +17,7 @@ from memferry.cluster.transfer import hooks, pipeline
 from memferry.cluster.transfer.batches import Stats
 from memferry.cluster.transfer.chooser import check_codec
 from memferry.cluster.transfer.ends import Layout, Source, flat_bytes, joined
+from memferry.cluster.transfer.link import ASSUMED_RATE
 from memferry.cluster.transfer.worker import Held, Piece, TransferPlugin, ask_for
 from memferry.memory import Array, is_device
 from memferry.move import copy
@@ -105,7 +106,9 @@ class Transfers:
     def seconds(self, nbytes: int, worker: str) -> float:
         """Return how long so many plain bytes should take to `worker`, if they shrink as others did."""
         ratio = self.stats.wire_bytes / self.stats.plain_bytes if self.stats.plain_bytes else 1.0
-        return nbytes * max(ratio, 0.05) / self._peer(worker).link.rate
+        link = self._peer(worker).link
+        # One stalled batch must not make a link look so slow that nothing is sent to measure it again.
+        return nbytes * max(ratio, 0.05) / (link.rate if link.measured else ASSUMED_RATE)
 
     def _start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         if self._client.status != "running":

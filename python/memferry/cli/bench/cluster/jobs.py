@@ -35,7 +35,7 @@ def measure(trial: Trial, name: str, size: int) -> list[Row]:
 
     contenders = {"memferry": job("auto"), "uncompressed": job("none"), "Dask": Contender(on_dask, is_right)}
     # The first run on a worker builds the kernels, for each size of part.
-    runs = trial.race(contenders, warm_up=not rivals.rate)
+    runs = trial.race(contenders, warm_up=True)
     rows = [trial.row(who, "s", [run.seconds for run in own]) for who, own in runs.items()]
     for who in ("memferry", "uncompressed"):
         rows.append(trial.row(who, "MB on the link", [run.wire_bytes / 1e6 for run in runs[who]]))

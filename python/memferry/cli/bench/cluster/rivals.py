@@ -11,11 +11,12 @@ from distributed import Client, Worker
 import memferry.cluster
 from memferry.cli.bench.race import Row
 
+HOOK = "memferry, through Dask's hook"
 # Dask's compression setting for each way of running it. memferry's hook stands in for the default, False.
-DASKS = {"Dask": None, "Dask, lz4": "lz4", "memferry, through Dask's hook": False}
+DASKS = {"Dask": None, "Dask, lz4": "lz4", HOOK: False}
 
 # A contender sits out once its runs add up to this for each round. Slow ones are steady, held by the link.
-_SECONDS_PER_ROUND = 0.1
+_SECONDS_PER_ROUND = 0.08
 
 
 class NotMeasured(Exception):  # noqa: N818

@@ -8,11 +8,13 @@ import xxhash
 from distributed import Client, Future
 
 from memferry.cli.bench import codec_data
-from memferry.cli.bench.cluster.rivals import Contender, NotMeasured, Trial
+from memferry.cli.bench.cluster.rivals import HOOK, Contender, NotMeasured, Trial
 from memferry.cli.bench.race import Row
 from memferry.cluster.transfer import Transfers, on_device, on_host
 from memferry.device.places import devices
 from memferry.memory import Array
+
+_FOR_THE_HOOK = ("random", "text", "decimals")
 
 
 def measure(trial: Trial, kind: str, way: str, size: int) -> list[Row]:
@@ -62,7 +64,7 @@ def measure(trial: Trial, kind: str, way: str, size: int) -> list[Row]:
         return Contender(replicate, is_right, rename)
 
     contenders = {"memferry": contender(rivals.cluster.client, ours=True)}
-    contenders |= {who: contender(client, ours=False) for who, client in rivals.dasks.items()}
+    contenders |= {who: contender(client, ours=False) for who, client in rivals.dasks.items() if who != HOOK or kind in _FOR_THE_HOOK}
     runs = trial.race(contenders, warm_up=not rivals.rate)
     ratios = [run.wire_bytes / size for run in runs["memferry"]]
     rows = [trial.row(who, "MB/s", [size / 1e6 / run.seconds for run in own]) for who, own in runs.items()]
