@@ -1,5 +1,6 @@
 """The choice of codec and the measure of a link, on made-up clocks and speeds."""
 
+import socket
 import subprocess
 import sys
 
@@ -117,6 +118,22 @@ def test_a_link_follows_its_rate_but_not_idleness_or_one_stall():
     assert link.rate == pytest.approx(1e8)
     carry(link, 1e7, SIZE, 5, now)
     assert link.rate == pytest.approx(1e7)
+
+
+def test_a_peer_that_answers_late_is_not_taken_for_a_slow_link():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as near,
+        server.accept()[0] as far,
+    ):
+        told, untold = Link(), Link()
+        for second in range(1, 6):
+            for _ in range(4):
+                near.sendall(bytes(1 << 15))
+                far.recv(1 << 15, socket.MSG_WAITALL)
+            told.delivered(1 << 17, second, second + 1, near)
+            untold.delivered(1 << 17, second, second + 1)
+    assert untold.rate == 1 << 17 and told.rate > 10 * untold.rate
 
 
 def test_the_chooser_needs_no_dask():

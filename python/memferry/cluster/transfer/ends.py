@@ -15,7 +15,8 @@ from memferry.device.array import DeviceArray
 from memferry.memory import Array, as_array, empty, is_device, require_plain
 from memferry.move import copy
 
-TILE = 8 << 20
+TILE = 4 << 20
+_BUDGET = 4 * TILE
 _BYTE = np.dtype(np.uint8)
 
 
@@ -105,7 +106,7 @@ class Source:
             yield bytes_of(data)
             return
         elif data.flags.c_contiguous:
-            tiles = stream(bytes_of(data), tile=step)
+            tiles = stream(bytes_of(data), tile=step, budget=max(_BUDGET, 4 * step))
         else:
             tiles = stream(data)
         with tiles:

@@ -1,7 +1,9 @@
 """What has been measured of the way to one peer."""
 
 import collections
+import socket
 import statistics
+import struct
 import time
 
 # Until it is measured, a link is taken for gigabit Ethernet.
@@ -11,6 +13,9 @@ ASSUMED_RATE = 125e6
 _SAMPLE_SECONDS = 0.008
 _SAMPLE_BYTES = 16 << 20
 _LEAST_BYTES = 32 << 10
+
+# Linux's struct tcp_info, as far as tcpi_delivery_rate.
+_TCP_INFO = struct.Struct("=160xQ")
 
 
 class Recent:
@@ -41,6 +46,7 @@ class Link:
         self.pack_factor = Recent(5)
         self.unpack_factors: dict[str, Recent] = collections.defaultdict(lambda: Recent(5))
         self._rates = Recent(30)
+        self._kernel_rates = Recent(30)
         self._last_arrival = 0.0
         self._bytes, self._seconds, self._kept_busy = 0, 0.0, True
 
@@ -54,8 +60,20 @@ class Link:
         """Whether `rate` rests on anything."""
         return self._last_arrival > 0
 
-    def delivered(self, size: int, sent: float, arrived: float) -> None:
-        """Note that `size` stored bytes left and arrived at these times, both by the sender's clock."""
+    def delivered(self, size: int, sent: float, arrived: float, over: socket.socket | None = None) -> None:
+        """Note that `size` stored bytes left and arrived at these times, both by the sender's clock.
+
+        over: their TCP socket. A peer that is short of CPU reads late, and so looks like a slow link to us,
+            but not to the kernel.
+        """
+        self._time(size, sent, arrived)
+        if over and size >= 2 * _LEAST_BYTES:
+            info = over.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            self._kernel_rates.add(_TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))[0])
+        # The kernel's figure is of a short while, so it only mends a gross error.
+        self.rate = max(self.rate, self._kernel_rates.median(0) / 2)
+
+    def _time(self, size: int, sent: float, arrived: float) -> None:
         queued = sent < self._last_arrival
         seconds = max(arrived - max(sent, self._last_arrival), 1e-6)
         self._last_arrival = max(arrived, self._last_arrival)

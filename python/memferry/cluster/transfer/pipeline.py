@@ -145,7 +145,8 @@ async def send(
         while left:
             answer = await read(comm)
             batch, chooser, sent = unanswered.popleft()
-            peer.link.delivered(len(batch.stored), sent, time.perf_counter() - answer["held"])
+            over = comm.stream.socket if isinstance(comm, TCP) and comm.stream else None
+            peer.link.delivered(len(batch.stored), sent, time.perf_counter() - answer["held"], over)
             chooser.unpacked(batch, answer["unpacking"])
             stats.count(batch)
             left -= batch.size
