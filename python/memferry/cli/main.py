@@ -33,6 +33,14 @@ TlsAuthority = Annotated[
 TlsCert = Annotated[str | None, typer.Option(metavar="FILE", help="The certificate of this end.")]
 TlsKey = Annotated[str | None, typer.Option(metavar="FILE", help="Its key, unless that file holds it too.")]
 Timeout = Annotated[float, typer.Option(min=0.1, help="The seconds in which the scheduler must answer.")]
+Pocl = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR",
+        envvar="MEMFERRY_POCL",
+        help="PoCL-Remote's prefix. By default, that of pocld on the PATH.",
+    ),
+]
 DATA = Path("memferry-data")
 
 
@@ -275,6 +283,50 @@ def run(
     run.run(command, place, capacity, spill_to)
 
 
+@app.command()
+def serve_opencl(
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Whoever reaches it can run code.")
+    ] = "127.0.0.1",
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="By default 10990; 0 picks one.")] = None,
+    pocl: Pocl = None,
+) -> None:
+    """Offer this machine's OpenCL devices to `memferry run-opencl`."""
+    from memferry.cli import remote_opencl
+
+    remote_opencl.serve(host, port, pocl)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run_opencl(
+    command: Annotated[
+        list[str], typer.Argument(metavar="PROGRAM ...", help="The program and its arguments.")
+    ],
+    server: Annotated[
+        str, typer.Option(metavar="HOST[:PORT]", help="Where `memferry serve-opencl` listens.")
+    ] = "127.0.0.1",
+    device: Annotated[
+        list[int] | None,
+        typer.Option(min=0, metavar="N", help="Which of its devices, by default 0. Repeat it for more."),
+    ] = None,
+    codec: Annotated[str, typer.Option(help="auto, none, 842, lz4 or zstd, as in zstd:9.")] = "auto",
+    pocl: Pocl = None,
+    timeout: Annotated[
+        float, typer.Option(min=1, max=86400, help="The seconds for which the server may be silent.")
+    ] = 10,
+) -> None:
+    """Run an unchanged OpenCL program on another machine's devices."""
+    from memferry.cli import remote_opencl
+    from memferry.cluster.relay.near import parse_address
+    from memferry.cluster.transfer.chooser import check_codec
+
+    try:
+        address, codec = parse_address(server), check_codec(codec)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    raise typer.Exit(remote_opencl.run(command, address, device or [0], codec, pocl, timeout))
+
+
 def main() -> None:
     try:
         status = app(prog_name="memferry", standalone_mode=False)
@@ -288,7 +340,7 @@ def main() -> None:
     except typer.TyperException as error:
         status = _complain(error.format_message(), 2) if sys.argv[1:] else _show_help(error)
     except ModuleNotFoundError as error:
-        extra = "cluster" if error.name in ("dask", "distributed") else "bench"
+        extra = "cluster" if error.name in ("dask", "distributed", "psutil", "xxhash") else "bench"
         status = _complain(f"{error}; install memferry[{extra}]", 1)
     except (OSError, ValueError, MemoryError) as error:
         status = _complain(re.sub(r"^\[Errno \d+\] ", "", str(error)) or "out of memory", 1)

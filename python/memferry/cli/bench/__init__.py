@@ -37,11 +37,14 @@ NAMES = (
     "cluster",
     "card",
 )
+# More cases of a bench, which need none of its set-up.
+_ANNEXES = {"cluster": "cluster.opencl"}
 
 
 def run(names: Sequence[str], settings: Settings, *, as_json: bool, plot: Path | None) -> None:
     modules = {name: importlib.import_module(f"{__name__}.{name}") for name in names}
-    rows = _measure([case for module in modules.values() for case in module.cases(settings)])
+    annexes = [importlib.import_module(f"{__name__}.{_ANNEXES[name]}") for name in names if name in _ANNEXES]
+    rows = _measure([case for module in (*modules.values(), *annexes) for case in module.cases(settings)])
     if not (rows := [row for row in rows if re.search(settings.only, row.case)]) and settings.only:
         raise ValueError(f"no case that could be measured matches {settings.only!r}")
     if as_json:

@@ -1,0 +1,70 @@
+"""`memferry serve-opencl` and `memferry run-opencl`."""
+
+import contextlib
+import functools
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from memferry.cluster.relay import far, greeting, near
+from memferry.cluster.relay.pocl import Installation
+from memferry.cluster.relay.sockets import LOOPBACK, name_of
+
+_say = functools.partial(print, file=sys.stderr, flush=True)
+
+
+def serve(host: str, port: int | None, prefix: Path | None) -> None:
+    pocl = Installation.find(prefix)
+    versions = greeting.versions(pocl.library.name)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    with (
+        far.listen(host, greeting.PORT if port is None else port) as listener,
+        pocl.daemon() as (pocld, target),
+        far.serving(listener, target, versions, functools.partial(_say, "memferry:")) as bound,
+    ):
+        _say(f"Running OpenCL code for whoever reaches {name_of(host, bound)}")
+        raise OSError(f"pocld ended with status {_as_a_shell_has(pocld.wait())}")
+
+
+def run(
+    command: Sequence[str],
+    server: tuple[str, int],
+    devices: Sequence[int],
+    codec: str,
+    prefix: Path | None,
+    timeout: float,
+) -> int:
+    """Return the program's status. If the relay fails, end the program and raise that."""
+    pocl = Installation.find(prefix)
+    outcome: queue.SimpleQueue[int | Exception] = queue.SimpleQueue()
+    with (
+        near.relaying(server, greeting.versions(pocl.library.name), codec, timeout, outcome.put) as port,
+        pocl.program(command, (LOOPBACK, port), devices) as program,
+    ):
+
+        def pass_on(number: int, _: object) -> None:
+            # The terminal sends Ctrl-C to the program too, which may need its device to wind up.
+            if number != signal.SIGINT or not _in_the_foreground():
+                program.send_signal(number)
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, pass_on)
+        threading.Thread(target=lambda: outcome.put(program.wait())).start()
+        if isinstance(first := outcome.get(), Exception):
+            raise first
+        return _as_a_shell_has(first)
+
+
+def _in_the_foreground() -> bool:
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _as_a_shell_has(status: int) -> int:
+    return 128 - status if status < 0 else status
