@@ -6,6 +6,7 @@
 #include <numaif.h>
 #include <sched.h>
 
+#include <map>
 #include <set>
 
 #include "memferry/base/size.hpp"
@@ -14,6 +15,7 @@
 namespace memferry::testing {
 
 using Nodes = std::set<int>;
+using BytesByPlace = std::map<std::string, std::uint64_t>;
 
 /// The nodes of the pages that hold `size` bytes at `data`, from the kernel and not through the library.
 /// A page that is absent gives a negative number.

@@ -98,7 +98,7 @@ TEST_P(Migrating, UntouchedPagesStaySoAndComeAtTheNewPlace) {
   const Migration migration = start(pages.bytes(), "cxl:3");
   migration.wait();
   EXPECT_EQ(migration.report().absent, 5 * MiB);
-  EXPECT_EQ(where(pages.bytes()), (decltype(where({})){{"cxl:3", 3 * MiB}}));
+  EXPECT_EQ(where(pages.bytes()), (BytesByPlace{{"cxl:3", 3 * MiB}}));
   madvise(pages.bytes().data(), MiB, MADV_DONTNEED);
   ASSERT_EQ(populate_for_writing(pages.bytes()), 0);
   EXPECT_EQ(nodes_of(pages.bytes()), Nodes{3});
@@ -151,7 +151,7 @@ TEST_P(Migrating, MovesHugetlbPagesWhole) {
   const std::span bytes(static_cast<std::byte*>(mapped), 4 * MiB);
   std::memcpy(mapped, pattern().data(), bytes.size());
   expect_move(bytes.subspan(MiB, 2 * MiB), "dram:1");
-  EXPECT_EQ(where(bytes), (decltype(where({})){{"dram:1", 4 * MiB}}));
+  EXPECT_EQ(where(bytes), (BytesByPlace{{"dram:1", 4 * MiB}}));
   EXPECT_TRUE(same_bytes(bytes, std::span(pattern()).first(4 * MiB)));
   munmap(mapped, 4 * MiB);
   std::ofstream("/proc/sys/vm/nr_hugepages") << 0;
@@ -167,7 +167,7 @@ TEST_P(Migrating, AFullNodeGivesAReportAndLosesNothing) {
   const MigrationReport& report = migration.report();
   EXPECT_GT(report.moved, 4 * MiB);
   EXPECT_EQ(where(pages.bytes()),
-            (decltype(where({})){{"hbm:2", report.moved}, {"dram:1", bytes_left(report, Cause::no_room)}}));
+            (BytesByPlace{{"hbm:2", report.moved}, {"dram:1", bytes_left(report, Cause::no_room)}}));
   for (const auto& left : report.left) EXPECT_EQ(nodes_of(left.bytes), Nodes{1});
   for (std::size_t at = 0; at < 48 * MiB; at += MiB) EXPECT_EQ(pages.bytes()[at], std::byte(at / MiB));
   EXPECT_EQ(kernel_count("oom_kill"), kills);

@@ -40,7 +40,7 @@ TEST(Places, BuffersLandOnTheirNodeWhoeverTouchesThem) {
       std::memset(lazy.data(), 1, size);
       EXPECT_EQ(nodes_of(eager.span()), Nodes{node});
       EXPECT_EQ(nodes_of(lazy.span()), Nodes{node});
-      EXPECT_EQ(where(lazy.span().subspan(1)), (decltype(where({})){{place.name, size - 1}}));
+      EXPECT_EQ(where(lazy.span().subspan(1)), (BytesByPlace{{place.name, size - 1}}));
       EXPECT_EQ(&place_of(lazy.span()), &place);
     }
   }
