@@ -27,6 +27,9 @@ class Batch(NamedTuple):
     stored: memoryview
     checksum: int = 0  # Only with NONE, since a frame has its own.
 
+    def lies_in(self, room: object) -> bool:
+        return self.stored.obj is room
+
 
 @dataclasses.dataclass
 class Stats:
@@ -71,7 +74,7 @@ def unpack(
     if batch.codec == NONE:
         if xxhash.xxh3_64_intdigest(batch.stored) != batch.checksum:
             raise FrameError(errno.EBADMSG, "an uncompressed chunk fails its checksum")
-        if batch.stored.obj is not into:
+        if not batch.lies_in(into):
             copy(into, batch.stored).wait()
         return
     frame = Frame(batch.stored, threads=threads)

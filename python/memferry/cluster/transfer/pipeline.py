@@ -209,7 +209,7 @@ async def receive(comm: Comm, rooms: list[Room], sender: str, codec: str, stats:
             batch, room, at, arrival = await arrived.get()
             start = time.perf_counter()
             try:
-                if batch.stored.obj is room:
+                if batch.lies_in(room):
                     batches.unpack(batch, room)
                 else:
                     await in_thread(functools.partial(batches.unpack, batch, room, on_device=codec == "842"))

@@ -24,7 +24,7 @@ Held = tuple[Any, int | None, int | None, int | str | None]
 Piece = tuple[int, str | None, Held | None]
 
 
-class TransferPlugin(WorkerPlugin):
+class TransferPlugin(WorkerPlugin):  # type: ignore[misc]
     name = "memferry-transfer"
     idempotent = True
 
@@ -87,10 +87,10 @@ class _Service:
         return Status.dont_reply
 
     def _source(self, held: Held) -> Source:
-        key, *rows = held
+        key, start, stop, item = held
         if key not in self._worker.data:
             raise CommClosedError(f"{self._worker.address} no longer holds {key}")
-        return Source.of(self._worker.data[key], *rows)
+        return Source.of(self._worker.data[key], start, stop, item)
 
     async def _pull(
         self, holder: str, held: Held, room: Array | DeviceArray, codec: str, stats: Stats

@@ -15,13 +15,13 @@ _NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 
 
 async def scheduler(host: str) -> None:
-    async with Scheduler(host=host, port=0, protocol="tcp", **_NO_DASHBOARD) as server:  # type: ignore[arg-type]
+    async with Scheduler(host=host, port=0, protocol="tcp", **_NO_DASHBOARD) as server:
         print(server.address, flush=True)
         await server.finished()
 
 
 async def worker(host: str, address: str) -> None:
-    async with Worker(address, host=host, protocol="tcp", nthreads=2, **_NO_DASHBOARD) as server:  # type: ignore[arg-type]
+    async with Worker(address, host=host, protocol="tcp", nthreads=2, **_NO_DASHBOARD) as server:
         await server.finished()
 
 

@@ -64,7 +64,11 @@ def measure(trial: Trial, kind: str, way: str, size: int) -> list[Row]:
         return Contender(replicate, is_right, rename)
 
     contenders = {"memferry": contender(rivals.cluster.client, ours=True)}
-    contenders |= {who: contender(client, ours=False) for who, client in rivals.dasks.items() if who != HOOK or kind in _FOR_THE_HOOK}
+    contenders |= {
+        who: contender(client, ours=False)
+        for who, client in rivals.dasks.items()
+        if who != HOOK or kind in _FOR_THE_HOOK
+    }
     runs = trial.race(contenders, warm_up=not rivals.rate)
     ratios = [run.wire_bytes / size for run in runs["memferry"]]
     rows = [trial.row(who, "MB/s", [size / 1e6 / run.seconds for run in own]) for who, own in runs.items()]
