@@ -40,7 +40,7 @@ function(unite_by_folder target)
 endfunction()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX /src/memory/malloc/)
+list(FILTER sources EXCLUDE REGEX "/src/(memory/malloc|cluster)/")
 include(cmake/cuda.cmake)
 if(cuda_headers)
   list(FILTER sources EXCLUDE REGEX /src/move/cuda/absent)

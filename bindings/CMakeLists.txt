@@ -24,5 +24,10 @@ endforeach()
 
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/libmemferry_malloc.so.0 ${package}/libmemferry_malloc.so.0 SYMBOLIC)
 
-install(TARGETS _core LIBRARY DESTINATION memferry COMPONENT python)
+add_library(pocl_stdin MODULE ${PROJECT_SOURCE_DIR}/src/cluster/pocl_stdin.cpp)
+target_link_libraries(pocl_stdin PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(pocl_stdin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+add_dependencies(_core pocl_stdin)
+
+install(TARGETS _core pocl_stdin LIBRARY DESTINATION memferry COMPONENT python)
 install(TARGETS memferry memferry_malloc LIBRARY DESTINATION memferry COMPONENT python NAMELINK_SKIP)

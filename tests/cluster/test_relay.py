@@ -54,19 +54,23 @@ class Cable:
 
 
 class Relays:
-    def __init__(self, owned, codec="auto", pocld=(echo, echo), versions="1"):
+    def __init__(self, owned, codec="auto", pocld=(echo, echo), versions="1", devices=(0,)):
         self.owned, self.failures, self.log = owned, queue.SimpleQueue(), queue.SimpleQueue()
         *ports, between = owned.enter_context(ports_in_a_row(3))
         board = owned.enter_context(contextlib.closing(Switchboard()))
         listener = owned.enter_context(far.listen(LOOPBACK, 0))
-        self.port = owned.enter_context(far.serving(listener, port_of(ports[0]), "1", self.log.put))
+        self.port = owned.enter_context(
+            far.serving(listener, port_of(ports[0]), "1", ["a", "b"], self.log.put)
+        )
         self.cable = Cable(board, self.port)
         for one, handle in zip([*ports, between], [*pocld, self.cable.join], strict=True):
             if handle:
                 one.listen()
                 board.answer(one, handle)
         server = LOOPBACK, port_of(between)
-        self.near = owned.enter_context(near.relaying(server, versions, codec, 10, self.failures.put))
+        self.near = owned.enter_context(
+            near.relaying(server, versions, devices, codec, 10, self.failures.put)
+        )
 
     def connect(self, offset=0):
         return self.owned.enter_context(socket.create_connection((LOOPBACK, self.near + offset), 10))
@@ -176,6 +180,11 @@ def test_other_versions_are_refused(relays):
         relays(versions="2")
 
 
+def test_a_device_that_the_server_lacks_is_refused(relays):
+    with pytest.raises(ValueError, match=r"has no device 2, only 0 \(a\), 1 \(b\)"):
+        relays(devices=[1, 2])
+
+
 def test_a_stray_client_is_refused_and_others_go_on(relays):
     pair = relays()
     with socket.create_connection((LOOPBACK, pair.port)) as stray:
@@ -193,7 +202,7 @@ def test_a_server_that_is_absent_or_silent(listens, message):
             server.listen()
         with (
             pytest.raises(OSError, match=message),
-            near.relaying(server.getsockname(), "1", "auto", 0.1, print),
+            near.relaying(server.getsockname(), "1", [0], "auto", 0.1, print),
         ):
             pass
 

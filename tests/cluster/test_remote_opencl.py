@@ -27,7 +27,6 @@ import sys
 import numpy as np
 import pyopencl as cl
 
-assert sys.stdin.read() == "" and "memferry" not in sys.modules
 (device,) = (one for platform in cl.get_platforms() for one in platform.get_devices())
 assert "remote" in device.version.lower(), device.version
 queue = cl.CommandQueue(context := cl.Context([device]))
@@ -36,7 +35,7 @@ buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
 program = cl.Program(context, "kernel void triple(global int *x) { x[get_global_id(0)] *= 3; }").build()
 program.triple(queue, x.shape, None, buffer)
 cl.enqueue_copy(queue, y := np.empty_like(x), buffer)
-print((y == 3 * x).all())
+print((y == 3 * x).all(), "memferry" in sys.modules, sys.stdin.read())
 """
 
 
@@ -50,8 +49,8 @@ def stand_in(folder):
 
 
 @contextlib.contextmanager
-def started(*arguments):
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+def started(*arguments, stdin=subprocess.DEVNULL):
+    pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*MEMFERRY, *arguments], text=True, start_new_session=True, **pipes) as process:
         try:
             yield process
@@ -62,7 +61,8 @@ def started(*arguments):
 @contextlib.contextmanager
 def serving(prefix):
     with started("serve-opencl", "--port", "0", "--pocl", prefix) as server:
-        line = server.stderr.readline()
+        assert server.stderr.readline().startswith("device 0: ")
+        line = next(line for line in server.stderr if not line.startswith("device"))
         assert line.startswith("Running OpenCL code for whoever reaches 127.0.0.1:"), line
         yield server, ["run-opencl", "--server", line.split()[-1], "--pocl", prefix]
 
@@ -112,11 +112,12 @@ def test_a_pocld_that_is_missing_or_does_not_start(stand_in):
         pass
 
 
-def test_a_plain_pyopencl_program_runs_on_the_servers_device(pocl):
-    with serving(pocl) as (server, client):
+def test_a_plain_pyopencl_program_runs_on_the_servers_device_and_keeps_its_input(pocl, folder):
+    (folder / "input").write_text("all of it")
+    with serving(pocl) as (server, client), (folder / "input").open() as file:
         (pocld,) = psutil.Process(server.pid).children()
-        with started(*client, "--codec", "lz4", "--", sys.executable, "-c", PROGRAM) as program:
-            assert program.communicate(timeout=120) == ("True\n", "")
+        with started(*client, "--codec", "lz4", "--", sys.executable, "-c", PROGRAM, stdin=file) as program:
+            assert program.communicate(timeout=120) == ("True False all of it\n", "")
             assert program.returncode == 0
         ports = [one.laddr for one in pocld.net_connections() if one.status == psutil.CONN_LISTEN]
         assert [port.ip for port in ports] == ["127.0.0.1"] * 2

@@ -19,14 +19,17 @@ _say = functools.partial(print, file=sys.stderr, flush=True)
 
 def serve(host: str, port: int | None, prefix: Path | None) -> None:
     pocl = Installation.find(prefix)
-    versions = greeting.versions(pocl.library.name)
+    versions, devices = greeting.versions(pocl.library.name), pocl.devices()
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     with (
         far.listen(host, greeting.PORT if port is None else port) as listener,
         pocl.daemon() as (pocld, target),
-        far.serving(listener, target, versions, functools.partial(_say, "memferry:")) as bound,
+        far.serving(listener, target, versions, devices, functools.partial(_say, "memferry:")) as bound,
     ):
+        for index, name in enumerate(devices):
+            _say(f"device {index}: {name}")
         _say(f"Running OpenCL code for whoever reaches {name_of(host, bound)}")
         raise OSError(f"pocld ended with status {_as_a_shell_has(pocld.wait())}")
 
@@ -41,9 +44,10 @@ def run(
 ) -> int:
     """Return the program's status. If the relay fails, end the program and raise that."""
     pocl = Installation.find(prefix)
+    versions = greeting.versions(pocl.library.name)
     outcome: queue.SimpleQueue[int | Exception] = queue.SimpleQueue()
     with (
-        near.relaying(server, greeting.versions(pocl.library.name), codec, timeout, outcome.put) as port,
+        near.relaying(server, versions, devices, codec, timeout, outcome.put) as port,
         pocl.program(command, (LOOPBACK, port), devices) as program,
     ):
 

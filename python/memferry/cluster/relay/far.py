@@ -3,7 +3,7 @@
 import contextlib
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from memferry.cluster.relay import greeting
 from memferry.cluster.relay.sockets import LOOPBACK, Switchboard, name_of, port_of, reason
@@ -24,9 +24,12 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextlib.contextmanager
-def serving(listener: socket.socket, target: int, versions: str, log: Callable[[str], None]) -> Iterator[int]:
+def serving(
+    listener: socket.socket, target: int, versions: str, devices: Sequence[str], log: Callable[[str], None]
+) -> Iterator[int]:
     """Join near relays to the ports `target` and `target + 1` of loopback. Gives the listener's port.
 
+    `devices` has the names of those behind them.
     A client's failure goes to `log` and ends only that client. An OSError from the block reaches them all.
     """
     stopping, last_words = threading.Event(), "it was stopped"
@@ -61,7 +64,7 @@ def serving(listener: socket.socket, target: int, versions: str, log: Callable[[
 
     def beat(wire: socket.socket) -> None:
         with contextlib.suppress(OSError):  # The client has finished.
-            greeting.say(wire)
+            greeting.say(wire, devices=devices)
             while not stopping.wait(greeting.BEAT_SECONDS):
                 greeting.say(wire)
             greeting.say(wire, error=last_words)

@@ -1,7 +1,8 @@
 """How a connection between the relays opens: a line from the near one, and a line in answer.
 
 The near relay asks for one of pocld's ports by its offset, or for none. With a port, a Tunnel follows.
-Without, the far relay goes on sending lines, to show that it lives and to say why it stops.
+Without, the far relay names its devices and goes on sending lines, to show that it lives and to say why it
+stops.
 """
 
 import json
@@ -14,7 +15,7 @@ PORT = 10990
 BEAT_SECONDS = 0.5
 
 _START = b"memferry-relay "
-_LONGEST = 4096
+_LONGEST = 1 << 16
 
 
 def versions(pocl: str) -> str:

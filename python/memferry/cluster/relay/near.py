@@ -5,7 +5,8 @@ import functools
 import select
 import socket
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from memferry.cluster.relay import greeting
 from memferry.cluster.relay.sockets import Switchboard, hang_up, name_of, port_of, ports_in_a_row, reason
@@ -28,17 +29,22 @@ def parse_address(address: str) -> tuple[str, int]:
 
 @contextlib.contextmanager
 def relaying(
-    server: tuple[str, int], versions: str, codec: str, timeout: float, failed: Callable[[Exception], None]
+    server: tuple[str, int],
+    versions: str,
+    devices: Sequence[int],
+    codec: str,
+    timeout: float,
+    failed: Callable[[Exception], None],
 ) -> Iterator[int]:
     """Give a port of loopback that, with the next one, leads to the pocld behind the far relay at `server`.
 
-    Raises OSError unless that answers within `timeout` seconds. Later failures, and a silence as long, go to
-    `failed`, on any thread, before the program can notice them.
+    Raises OSError unless that answers within `timeout` seconds, and ValueError unless it has these `devices`.
+    Later failures, and a silence as long, go to `failed`, on any thread, before the program can notice them.
     """
     check_codec(codec)
     peer = f"the server {name_of(*server)}"
 
-    def call(offset: int | None) -> socket.socket:
+    def call(offset: int | None) -> tuple[socket.socket, dict[str, Any]]:
         try:
             wire = board.adopt(socket.create_connection(server, timeout))
         except OSError as error:
@@ -47,11 +53,10 @@ def relaying(
             ) from None
         try:
             greeting.say(wire, versions=versions, offset=offset, codec=codec)
-            greeting.hear(wire)
+            return wire, greeting.hear(wire)
         except OSError as error:
             wire.close()
             raise OSError(f"cannot use {peer}: {why(error)}") from None
-        return wire
 
     def why(error: OSError) -> str:
         return f"it was silent for {timeout:g} s" if isinstance(error, TimeoutError) else reason(error)
@@ -71,7 +76,7 @@ def relaying(
                 failed(failure or OSError(f"pocld on {peer} closed the connection; see the server's output"))
 
         try:
-            with call(offset) as wire:
+            with call(offset)[0] as wire:
                 wire.settimeout(None)
                 Tunnel(local, wire, peer, codec).run(ended)
         except OSError as error:
@@ -79,8 +84,12 @@ def relaying(
 
     finished = False
     with ports_in_a_row(2) as listeners, contextlib.closing(Switchboard()) as board:
-        board.start(watched := call(None), watch)
+        watched, answer = call(None)
+        board.start(watched, watch)
         try:
+            if max(devices) >= len(names := answer["devices"]):
+                listed = ", ".join(f"{number} ({name})" for number, name in enumerate(names))
+                raise ValueError(f"{peer} has no device {max(devices)}, only {listed}")
             for offset, listener in enumerate(listeners):
                 listener.listen()
                 board.answer(listener, functools.partial(carry, offset))

@@ -5,7 +5,6 @@ import dataclasses
 import os
 import shutil
 import socket
-import stat
 import subprocess
 import sys
 import tempfile
@@ -17,9 +16,12 @@ from typing import Any, Self
 
 import psutil
 
+from memferry import _core
+from memferry.cluster.relay import list_devices
 from memferry.cluster.relay.sockets import LOOPBACK, port_of, ports_in_a_row
 
 _DRIVERS = Path("/etc/OpenCL/vendors")
+_STDIN_GUARD = Path(_core.__file__).parent / "libpocl_stdin.so"
 _START_SECONDS = 60  # A GPU's driver may be slow to load.
 _STOP_SECONDS = 2
 
@@ -47,11 +49,29 @@ class Installation:
             return found.resolve()
         raise FileNotFoundError(f"{self.prefix} has pocld, but no lib/libpocl.so.2")
 
+    def devices(self) -> list[str]:
+        """Return the names of the devices that pocld will serve. Raises OSError if there is none."""
+        loader = next(self.prefix.glob("lib*/libOpenCL.so.1"), "libOpenCL.so.1")
+        try:
+            names = subprocess.check_output(
+                [sys.executable, "-I", "-S", list_devices.__file__, loader],
+                env=server_environment(),
+                stdin=subprocess.DEVNULL,
+                text=True,
+                timeout=_START_SECONDS,
+            ).splitlines()
+        except subprocess.SubprocessError:
+            raise OSError("an OpenCL driver failed or hung as it listed its devices") from None
+        if not names:
+            raise OSError(
+                "this machine has no OpenCL device; install its driver, or for the CPU add pocl-cpu to "
+                f"{self.prefix}, or name the drivers' folder in OCL_ICD_VENDORS"
+            )
+        return names
+
     @contextlib.contextmanager
     def daemon(self) -> Iterator[tuple["subprocess.Popen[str]", int]]:
         """Run pocld on loopback. Gives its process and the first of its two ports, once they answer."""
-        # conda's OpenCL loader would look in its own prefix alone.
-        drivers = {"OCL_ICD_VENDORS": str(_DRIVERS)} if any(_DRIVERS.glob("*.icd")) else {}
         with ports_in_a_row(3) as (commands, buffers, peers):
             port = port_of(commands)
             commands.close()
@@ -60,7 +80,7 @@ class Installation:
             # While that port is taken, it goes on without it.
             with running(
                 [str(self.prefix / "bin/pocld"), "--address", LOOPBACK, "--port", str(port)],
-                env={**drivers, **os.environ},
+                env=server_environment(),
                 pass_fds=[peers.fileno()],
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
@@ -84,12 +104,18 @@ class Installation:
         """Run a program whose OpenCL devices are these of the pocld at `server`."""
         if shutil.which(command[0]) is None:
             raise FileNotFoundError(f"cannot run {command[0]}: there is no such program")
-        with tempfile.TemporaryDirectory(prefix="memferry-") as folder, _input(Path(folder)) as stdin:
+        with tempfile.TemporaryDirectory(prefix="memferry-") as folder:
             Path(folder, "pocl.icd").write_text(f"{self.library}\n")
-            settings = {"OCL_ICD_VENDORS": folder, "POCL_DEVICES": " ".join("remote" for _ in devices)}
+            # By a link, since LD_PRELOAD splits at the spaces that a home folder may have.
+            (guard := Path(folder, _STDIN_GUARD.name)).symlink_to(_STDIN_GUARD)
+            settings = {
+                "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {guard}".lstrip(),
+                "OCL_ICD_VENDORS": folder,
+                "POCL_DEVICES": " ".join("remote" for _ in devices),
+            }
             for number, device in enumerate(devices):
                 settings[f"POCL_REMOTE{number}_PARAMETERS"] = f"{server[0]}:{server[1]}/{device}"
-            with running(command, env=os.environ | settings, stdin=stdin, close_fds=False) as process:
+            with running(command, env=os.environ | settings, close_fds=False) as process:
                 yield process
 
 
@@ -119,6 +145,12 @@ def stop(process: "subprocess.Popen[str]") -> None:
     process.wait()
 
 
+def server_environment() -> dict[str, str]:
+    """Return the environment for conda's OpenCL loader, which would look in its own prefix alone."""
+    drivers = {"OCL_ICD_VENDORS": str(_DRIVERS)} if any(_DRIVERS.glob("*.icd")) else {}
+    return {**drivers, **os.environ}
+
+
 def _wait_for_port(process: "subprocess.Popen[str]", port: int) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None:
@@ -134,25 +166,3 @@ def _pass_on(lines: Iterable[str]) -> None:
     for line in lines:
         if "listen_peers" not in line and "peer listener bind" not in line:
             sys.stderr.write(line)
-
-
-@contextlib.contextmanager
-def _input(folder: Path) -> Iterator[int | None]:
-    """Give the program's standard input, or None for this process's own.
-
-    The driver polls descriptor 0 in place of a pipe of its own, and takes what it reads there for a call to
-    reconnect. So it hangs on /dev/null and on files, which can always be read.
-    """
-    given = os.fstat(0)
-    if stat.S_ISREG(given.st_mode):
-        raise ValueError("PoCL-Remote hangs when standard input is a file; pipe it in, as `cat FILE |` does")
-    if not os.path.samestat(given, os.stat(os.devnull)):
-        yield None
-        return
-    # A FIFO that never had a writer reads as empty too, but is never reported as ready.
-    os.mkfifo(folder / "empty")
-    empty = os.open(folder / "empty", os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        yield empty
-    finally:
-        os.close(empty)

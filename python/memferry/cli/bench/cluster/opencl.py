@@ -9,13 +9,11 @@ import importlib.util
 import json
 import os
 import re
-import socket
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 
@@ -23,7 +21,8 @@ from memferry.cli.bench import codec_data
 from memferry.cli.bench.network import Network
 from memferry.cli.bench.race import Case, Row, Settings
 
-_LINKS = {"1 Gbit/s": (1e9, 12 << 20), "100 Mbit/s": (1e8, 2 << 20)}  # With the bytes at scale 1.
+# Each with its bits a second, and the bytes at scale 1.
+_LINKS = {"unshaped": (None, 32 << 20), "1 Gbit/s": (1e9, 12 << 20), "100 Mbit/s": (1e8, 2 << 20)}
 _KINDS = ("random", "decimals", "sparse matrix")
 _WORD = 8  # A buffer this short times a command's round trip.
 _WORD_REPEATS = 50
@@ -75,13 +74,14 @@ def _pocl(network: Network) -> Path:
     raise OSError("put its pocld on the PATH, or its prefix in MEMFERRY_POCL")
 
 
-def _start(network: Network, prefix: Path, owned: contextlib.ExitStack) -> dict[str, TextIO]:
-    """Return the line to each contender's program. It is not standard input, which PoCL-Remote reads."""
+def _start(network: Network, prefix: Path, owned: contextlib.ExitStack) -> dict[str, subprocess.Popen[str]]:
+    """Return each contender's program."""
+    from memferry.cluster.relay.pocl import server_environment
+
     client, server = network.add_host(), network.add_host()
     command, myself = [sys.executable, "-m", "memferry"], [sys.executable, "-m", __name__]
-    server.start(
-        str(prefix / "bin/pocld"), "-a", server.address, "-p", str(_BARE_PORT), stderr=subprocess.DEVNULL
-    )
+    bare = [str(prefix / "bin/pocld"), "--address", server.address, "--port", str(_BARE_PORT)]
+    server.start(*bare, env=server_environment(), stderr=subprocess.DEVNULL)
     serve = [*command, "serve-opencl", "--host", server.address, "--pocl", str(prefix)]
     relay = server.start(*serve, stderr=subprocess.PIPE, text=True)
     assert relay.stderr
@@ -89,27 +89,31 @@ def _start(network: Network, prefix: Path, owned: contextlib.ExitStack) -> dict[
         raise OSError(f"`memferry serve-opencl` ended with status {relay.wait()}")
     parents = {
         "memferry": [*command, "run-opencl", "--server", server.address, "--pocl", str(prefix), "--"],
-        "PoCL-Remote": [*myself, "bare", str(prefix), server.address],
+        "PoCL-Remote": [*myself, str(prefix), server.address],
     }
-    lines = {}
+    programs = {}
     for who, parent in parents.items():
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            process = client.start(*parent, *myself, str(theirs.fileno()), pass_fds=[theirs.fileno()])
-            owned.callback(_wait_briefly, process)
-            lines[who] = owned.enter_context(ours.makefile("rw"))
-    return lines
+        programs[who] = client.start(
+            *parent, *myself, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        owned.callback(_dismiss, programs[who])
+    return programs
 
 
-def _wait_briefly(process: "subprocess.Popen[str]") -> None:
+def _dismiss(program: subprocess.Popen[str]) -> None:
+    """Let it end by itself, so that its parent removes its temporary files."""
     with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(2)
+        program.communicate(timeout=2)
 
 
-def _race(case: str, programs: dict[str, TextIO], request: dict[str, object], rounds: int) -> list[Row]:
+def _race(
+    case: str, programs: dict[str, subprocess.Popen[str]], request: dict[str, object], rounds: int
+) -> list[Row]:
     def seconds(who: str) -> float:
-        print(json.dumps(request), file=programs[who], flush=True)
-        if not (answer := programs[who].readline()):
+        program = programs[who]
+        assert program.stdin and program.stdout
+        print(json.dumps(request), file=program.stdin, flush=True)
+        if not (answer := program.stdout.readline()):
             raise OSError(f"{case}: the program of {who} ended")
         return float(answer)
 
@@ -126,13 +130,11 @@ def _race(case: str, programs: dict[str, TextIO], request: dict[str, object], ro
     ]
 
 
-def _program(line: TextIO) -> None:
+def _program() -> None:
     """Answer each request with its seconds. Each kind of data is first written, read back and checked."""
     import pyopencl as cl
 
-    (device,) = (
-        one for platform in cl.get_platforms() for one in platform.get_devices() if _is_remote(one.version)
-    )
+    (device,) = (one for platform in cl.get_platforms() for one in platform.get_devices())
     commands = cl.CommandQueue(context := cl.Context([device]))
 
     @functools.lru_cache(1)
@@ -144,7 +146,7 @@ def _program(line: TextIO) -> None:
             raise ValueError(f"a buffer of {kind} came back changed")
         return buffer, data, back
 
-    while text := line.readline():
+    for text in sys.stdin:
         request = json.loads(text)
         buffer, data, back = ready(request["kind"], request["size"])
         times = []
@@ -155,11 +157,7 @@ def _program(line: TextIO) -> None:
             else:
                 cl.enqueue_copy(commands, back, buffer)
             times.append(time.perf_counter() - start)
-        print(statistics.median(times), file=line, flush=True)
-
-
-def _is_remote(version: str) -> bool:
-    return "remote" in version.lower()
+        print(statistics.median(times), flush=True)
 
 
 def _bare(prefix: str, host: str, *command: str) -> int:
@@ -170,7 +168,6 @@ def _bare(prefix: str, host: str, *command: str) -> int:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "bare":
-        sys.exit(_bare(*sys.argv[2:]))
-    with socket.socket(fileno=int(sys.argv[1])) as connection, connection.makefile("rw") as lines:
-        _program(lines)
+    if sys.argv[1:]:
+        sys.exit(_bare(*sys.argv[1:]))
+    _program()
