@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -107,7 +108,7 @@ def _dismiss(program: subprocess.Popen[str]) -> None:
 
 
 def _race(
-    case: str, programs: dict[str, subprocess.Popen[str]], request: dict[str, object], rounds: int
+    case: str, programs: dict[str, subprocess.Popen[str]], request: Mapping[str, object], rounds: int
 ) -> list[Row]:
     def seconds(who: str) -> float:
         program = programs[who]
