@@ -5,7 +5,9 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(test_card_rtl ${sources})
 unite_by_folder(test_card_rtl ${sources})
-target_link_libraries(test_card_rtl PRIVATE memferry_card_sim GTest::gtest_main)
+# The kernel's words would reach the other files.
+set_source_files_properties(driver_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_link_libraries(test_card_rtl PRIVATE card_driver memferry_card_sim GTest::gtest_main)
 # Most of their time is in the simulator.
 target_compile_options(test_card_rtl PRIVATE -O0)
 gtest_discover_tests(test_card_rtl DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)

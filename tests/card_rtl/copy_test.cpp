@@ -30,7 +30,7 @@ class CardRtl : public testing::Test {
 };
 
 TEST(CardRtlAlignment, EveryPairOfOffsetsCopiesExactly) {
-  Testbench bench({}, kHostBytes, 1);
+  Testbench bench({}, kHostBytes, (1 << 20) / kPageBytes + 1);
   auto& function = bench.start_open(511);
   Bytes expected = bench.memory;
   for (unsigned pair = 0; pair < 64 * 64; ++pair) {
@@ -46,8 +46,9 @@ TEST(CardRtlAlignment, EveryPairOfOffsetsCopiesExactly) {
 TEST_F(CardRtl, EveryWindowTellsTheGeometry) {
   EXPECT_EQ(card.read(MFC_REG_ID), MFC_MAGIC);
   const std::uint64_t geometry = card.read(511 * MFC_WINDOW_BYTES + MFC_REG_GEOMETRY);
-  EXPECT_EQ(1U << MFC_GET(GEOMETRY_PAGE_BITS, geometry), kPageBytes);
-  EXPECT_EQ(1U << MFC_GET(GEOMETRY_PHYSICAL_BITS, geometry), kMemoryBytes);
+  EXPECT_EQ(1ULL << MFC_GET(GEOMETRY_PAGE_BITS, geometry), kPageBytes);
+  EXPECT_EQ(1ULL << MFC_GET(GEOMETRY_VIRTUAL_BITS, geometry), kSpaceBytes);
+  EXPECT_EQ(1ULL << MFC_GET(GEOMETRY_PHYSICAL_BITS, geometry), kMemoryBytes);
   EXPECT_EQ(card.read(MFC_WINDOW_BYTES + MFC_REG_RUNNING), 1U);
   EXPECT_EQ(card.read(MFC_REG_RUNNING), 0U);
 }
@@ -68,8 +69,8 @@ TEST_F(CardRtl, ABadDescriptorFaultsAloneAndChangesNothing) {
   bench.map_card(1, 2, 0, kNone);
   bench.map_card(1, 3, 0, kRead);
   bench.map_card(1, 4, 0, kWrite);
-  bench.map_card(1, 5, kMemoryBytes / kPageBytes, kBoth);      // No such frame.
-  bench.map_card(1, 2 + kMemoryBytes / kPageBytes, 0, kBoth);  // No such page.
+  bench.map_card(1, 5, kMemoryBytes / kPageBytes, kBoth);     // No such frame.
+  bench.map_card(1, 2 + kSpaceBytes / kPageBytes, 0, kBoth);  // No such page.
   bench.map_host(first, 10, 0, kRead);
   bench.map_host(first, 11, 0, kWrite);
   mfc_descriptor reserved = descriptor(MFC_OP_FILL, 0, 0, 8);
@@ -82,10 +83,10 @@ TEST_F(CardRtl, ABadDescriptorFaultsAloneAndChangesNothing) {
       {descriptor(MFC_OP_TO_CARD, kTop - 3, 0, 8), MFC_STATUS_BAD_RANGE},
       {descriptor(MFC_OP_TO_CARD, 0, kWidest, 8), MFC_STATUS_BAD_RANGE},
       {descriptor(MFC_OP_FROM_CARD, kWidest - 4, 0, 8), MFC_STATUS_BAD_RANGE},
-      {descriptor(MFC_OP_MOVE, 0, kMemoryBytes - 4, 8), MFC_STATUS_BAD_RANGE},
+      {descriptor(MFC_OP_MOVE, 0, kSpaceBytes - 4, 8), MFC_STATUS_BAD_RANGE},
       {descriptor(MFC_OP_FILL, 8, 0, kTop - 3), MFC_STATUS_BAD_RANGE},
       {descriptor(MFC_OP_FILL, 0, 0, 4 * kWidest + 8), MFC_STATUS_BAD_RANGE},
-      {descriptor(MFC_OP_FILL, 2 * kPageBytes, 0, 100 * kPageBytes), MFC_STATUS_CARD_FAULT},
+      {descriptor(MFC_OP_FILL, 2 * kPageBytes, 0, kSpaceBytes - 2 * kPageBytes), MFC_STATUS_CARD_FAULT},
       {descriptor(MFC_OP_TO_CARD, 3 * kPageBytes, 0, 8), MFC_STATUS_CARD_FAULT},
       {descriptor(MFC_OP_FROM_CARD, 0, 4 * kPageBytes, 8), MFC_STATUS_CARD_FAULT},
       {descriptor(MFC_OP_MOVE, 0, 5 * kPageBytes, 8), MFC_STATUS_CARD_FAULT},
@@ -154,8 +155,33 @@ TEST_F(CardRtl, InterruptsComeWhenAskedForAndAfterTheCompletion) {
   bench.write_register(first, MFC_REG_ARM, 1);
   EXPECT_EQ(interrupts_after(), 1U);
   EXPECT_EQ(interrupts_after(), 1U);
+  bench.write_register(first, MFC_REG_ARM, first.submitted + 3);
+  EXPECT_EQ(interrupts_after(), 1U);
   work.interrupt = 1;
   EXPECT_EQ(interrupts_after(), 2U);
+  work.interrupt = 0;
+  EXPECT_EQ(interrupts_after(), 3U);
+  EXPECT_EQ(interrupts_after(), 3U);
+  bench.write_register(first, MFC_REG_ARM, -5);  // From before the count wrapped.
+  EXPECT_EQ(interrupts_after(), 4U);
+}
+
+TEST(CardRtlSleepers, OneWhoArmsInAnyCycleSeesTheCompletionOrIsWoken) {
+  Testbench bench({.link = {.write_ns = 40}}, 0, 1);
+  auto& function = bench.start_open(1);
+  unsigned slept = 0, saw = 0;
+  for (unsigned delay = 0; delay < 80; ++delay) {
+    bench.submit(function, descriptor(MFC_OP_FILL, 0, 0, 8));
+    bench.card->run(delay);
+    const unsigned before = function.interrupts;
+    bench.write_register(function, MFC_REG_ARM, function.submitted);
+    bench.card->read(function.id * MFC_WINDOW_BYTES + MFC_REG_RUNNING);
+    const bool sleeps = function.outstanding() != 0;
+    ++(sleeps ? slept : saw);
+    bench.card->run(1000);
+    EXPECT_TRUE(!sleeps || function.interrupts == before + 1) << delay;
+  }
+  EXPECT_TRUE(slept != 0 && saw != 0);
 }
 
 TEST_F(CardRtl, AStoppedFunctionLeavesALongFillAndStartsAfresh) {

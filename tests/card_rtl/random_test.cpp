@@ -41,7 +41,7 @@ class Trial {
       std::copy_n(&card_frames[index * kCardPages], kCardPages, process.card_frames.begin());
       std::copy_n(&host_frames[index * kHostPages], kHostPages, process.host_frames.begin());
       const unsigned space = ids[kProcesses + index];
-      for (unsigned page = 0; page < kMemoryBytes / kPageBytes; ++page) {
+      for (unsigned page = 0; page < kSpaceBytes / kPageBytes; ++page) {
         bench_.map_card(space, page, process.card_frames[page % kCardPages],
                         page < kCardPages ? kBoth : kNone);
       }

@@ -19,7 +19,11 @@ def test_the_generated_files_are_fresh(monkeypatch):
 @pytest.mark.skipif(not program_path("card").exists(), reason="needs Verilator")
 def test_the_bench_draws_each_experiment_and_says_where_its_figures_come_from(folder):
     rows = [row for case in card.cases(Settings(folder, 0.001, 1)) for row in case()]
-    assert {row.origin for row in rows} == {"rtl"}
+    assert all((row.origin == "rtl") == row.case.startswith("rtl, ") for row in rows)
+    timed = {row.who.split()[0]: row.origin for row in rows if row.unit == "cpu s"}
+    assert timed == {"memferry": "model", "mf::copy": "model", "memcpy": "hardware", "libpmem2": "hardware"}
+    submitting = {row.unit: row.value for row in rows if row.case.endswith("submitting 1 MiB")}
+    assert submitting == {"descriptors": 1, "allocations": 0}
     assert [row.value for row in rows if row.unit == "cycles"] == [1]
     axes_labels = set()
     for draw in card.panels(rows):

@@ -2,6 +2,8 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
+#include <thread>
+
 #include "move/conformance.hpp"
 #include "support/cards.hpp"
 
@@ -71,6 +73,15 @@ TEST(Card, SmallBuffersSharePagesAndNeverOverlap) {
   EXPECT_EQ(free_on(card), free);
 }
 
+TEST(Card, ASmallBufferDoesNotKeepALargeOnesPages) {
+  const Place& card = simulated_card();
+  const std::uint64_t free = free_on(card);
+  Buffer large(card, MiB + 1);
+  const Buffer small(card, 1);
+  large = {};
+  EXPECT_EQ(free_on(card), free - MiB);
+}
+
 TEST(Card, AQueueRefusesWhatItCannotDoAndGoesOnAfterAFault) {
   const Place& card = simulated_card();
   const Buffer there(card, 100), plain("local", 100);
@@ -90,6 +101,14 @@ TEST(Card, AQueueRefusesWhatItCannotDoAndGoesOnAfterAFault) {
   const std::uint64_t good = queue.copy(there.region(), pinned.region());
   EXPECT_TRUE(fails(ErrorKind::io, "freed or read-only", [&] { queue.wait(good); }));
   queue.wait(good);
+
+  const std::uint64_t first_bad = queue.fill(there.region().borrow(100 * MiB, 100), {});
+  const std::uint64_t second_bad = queue.fill(there.region().borrow(100 * MiB, 100), {});
+  while (!queue.done(second_bad)) std::this_thread::yield();
+  for (const std::uint64_t bad : {first_bad, second_bad}) {
+    EXPECT_TRUE(fails(ErrorKind::io, "freed or read-only", [&] { queue.wait(bad); })) << bad;
+  }
+  queue.wait();
 
   const Region stale = pinned.region().borrow(0, 100);
   pinned = {};
@@ -199,6 +218,7 @@ TEST_F(CardInAFile, LeavesADirectoryThatItCannotTrust) {
   expect_refused(changed(sample_, kPageSize, 0x20), sample_, "another size of page");
   expect_refused(changed(sample_, kPages, 200), sample_, "damaged");
   for (const int frame : {0, 2}) expect_refused(changed(sample_, kFirstFrame, frame), sample_, "damaged");
+  expect_refused(random_bytes(100, 1), Bytes(sample_.size()), "not a card's memory");
   const std::string other = "card:sim:" + folder_.write("notes", "not a card").string();
   EXPECT_TRUE(fails(ErrorKind::unavailable, "not a card's memory", [&] { (void)find_place(other); }));
 }

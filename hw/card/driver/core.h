@@ -25,9 +25,6 @@
 #include "memferry_card_interface.h"
 #include "mfcard.h"
 
-/* Frame 0 starts with two copies of the directory, each in this many bytes. */
-#define MFCARD_DIRECTORY_BYTES (128U << 10)
-
 /* Contiguous host memory that both the CPU and the card use. */
 struct mfcard_dma {
   void* data;
@@ -72,7 +69,7 @@ struct mfcard {
   u32 function_count; /* Those with a doorbell that can be mapped, and function 0. */
   u32 window_pages;
   u32 flags;   /* MFCARD_HAS_SRIOV */
-  bool broken; /* It did not answer, and has lost its access to host memory. */
+  bool broken; /* It has failed, and has lost its access to host memory. */
 
   struct mutex lock; /* Guards this group. */
   struct mfcard_frame* frames;
@@ -150,6 +147,7 @@ int mfcard_insert_run(struct mfcard_run** list, struct mfcard_run* run, u64 limi
 struct mfcard_run** mfcard_find_run(struct mfcard_run** list, u64 first);           /* Or null. */
 
 /* functions.c */
+int mfcard_give_up(struct mfcard* card, const char* why); /* Breaks the card for all, and returns -EIO. */
 int mfcard_fence(struct mfcard* card);
 int mfcard_start_function(struct mfcard* card, struct mfcard_function* function, u32 space,
                           const struct mfcard_dma* table);

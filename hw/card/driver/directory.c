@@ -2,7 +2,6 @@
 // The stored list of named allocations. docs/card.md specifies the format.
 #include "core.h"
 
-#define DIRECTORY_MARK 0x726964647261636dULL /* "mcarddir" */
 #define DIRECTORY_VERSION 1
 #define HEADER_BYTES 24
 #define CHECKSUM_BYTES 8
@@ -69,7 +68,6 @@ static int transfer(struct mfcard* card, u8 opcode, u64 copy, size_t bytes) {
 int mfcard_save_directory(struct mfcard* card) {
   struct cursor header = cursor_at(card, 0, HEADER_BYTES);
   struct cursor out = cursor_at(card, HEADER_BYTES, MFCARD_DIRECTORY_BYTES);
-  int error;
 
   for (const struct mfcard_block* block = card->names; block; block = block->next) {
     const size_t name_size = strlen(block->name);
@@ -85,14 +83,16 @@ int mfcard_save_directory(struct mfcard* card) {
     put_text(&out, block->name + name_size + 1, block->note_size);
     for (u32 page = 0; page < block->pages; ++page) put_number(&out, 4, block->frames[page]);
   }
-  put_number(&header, 8, DIRECTORY_MARK);
+  put_number(&header, 8, MFCARD_DIRECTORY_MARK);
   put_number(&header, 4, DIRECTORY_VERSION);
   put_number(&header, 4, out.at + CHECKSUM_BYTES);
   put_number(&header, 8, 1ULL << card->page_bits);
   put_number(&out, CHECKSUM_BYTES, checksum(out.data, out.at));
   if (out.overrun) return -ENOSPC;
-  error = transfer(card, MFC_OP_TO_CARD, 0, out.at);
-  return error ? error : transfer(card, MFC_OP_TO_CARD, 1, out.at);
+  // Either list may be the stored one now. If frames were handed out again, a name could come to reach them.
+  if (transfer(card, MFC_OP_TO_CARD, 0, out.at) || transfer(card, MFC_OP_TO_CARD, 1, out.at))
+    return mfcard_give_up(card, "its directory of names cannot be written");
+  return 0;
 }
 
 static int load_frames(struct mfcard* card, struct cursor* in, struct mfcard_block* block) {
@@ -149,7 +149,7 @@ static int read_copy(struct mfcard* card, u64 copy) {
   u64 version, length, page_size;
 
   if (error) return error;
-  if (get_number(&in, 8) != DIRECTORY_MARK) return -ENOENT;
+  if (get_number(&in, 8) != MFCARD_DIRECTORY_MARK) return -ENOENT;
   version = get_number(&in, 4);
   length = get_number(&in, 4);
   page_size = get_number(&in, 8);

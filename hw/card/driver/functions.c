@@ -2,13 +2,13 @@
 // Functions and their rings: starting, stopping and waiting.
 #include "core.h"
 
-// Microseconds. Patience counts only the driver's own sleeps, so a machine that is paused uses none.
-#define FIRST_SLEEP 20U
+// Microseconds.
+#define FIRST_POLL 20U
 #define LONGEST_POLL 500U
 #define LONGEST_SLEEP 50000U
 #define PATIENCE 30000000U
 
-static int give_up(struct mfcard* card, const char* why) {
+int mfcard_give_up(struct mfcard* card, const char* why) {
   if (!READ_ONCE(card->broken)) {
     mfcard_cut_off(card);
     WRITE_ONCE(card->broken, true);
@@ -17,15 +17,27 @@ static int give_up(struct mfcard* card, const char* why) {
   return -EIO;
 }
 
+// Patience counts only sleeps that ran out. So a machine that is paused uses none, and a process cannot use
+// it up by asking for interrupts.
+static int doze(struct mfcard* card, u64 interrupts, u32 microseconds, bool interruptible, u64* slept) {
+  const int error = mfcard_sleep(card, interrupts, microseconds, interruptible);
+
+  if (mfcard_interrupts(card) == interrupts) *slept += microseconds;
+  return error;
+}
+
 // If it fails, the card is cut off, so host memory is safe either way.
 int mfcard_fence(struct mfcard* card) {
+  u64 slept = 0;
   int error = 0;
 
   mutex_lock(&card->register_lock);
   mfcard_write(card, MFC_REG_FENCE, 1);
-  for (u32 slept = 0; !error && mfcard_read(card, MFC_REG_FENCE) != 0; slept += FIRST_SLEEP) {
-    if (slept > PATIENCE || READ_ONCE(card->broken)) error = give_up(card, "a fence did not end");
-    mfcard_sleep(card, mfcard_interrupts(card), FIRST_SLEEP, false);
+  while (!error && mfcard_read(card, MFC_REG_FENCE) != 0) {
+    if (slept > PATIENCE || READ_ONCE(card->broken))
+      error = mfcard_give_up(card, "a fence did not end");
+    else
+      doze(card, mfcard_interrupts(card), FIRST_POLL, false, &slept);
   }
   mutex_unlock(&card->register_lock);
   return error;
@@ -67,28 +79,32 @@ static bool has_completed(const struct mfcard_function* function, u32 count, u32
   return (s32)(completion.count - count) >= 0;
 }
 
-// A process may wait for ever, but can be interrupted. The driver has a limit instead.
+// The driver's own work has a limit. A process can be interrupted, and may wait as long as fences still pass.
 static int await(struct mfcard* card, const struct mfcard_function* function, u32 count, u32* status) {
   const u32 window = function->number * MFC_WINDOW_BYTES;
   const bool own = function == &card->own;
   u64 slept = 0, armed_at = ~0ULL;
+  u32 poll = FIRST_POLL;
+  int error = 0;
 
-  for (u32 sleep = FIRST_SLEEP;; slept += sleep) {
+  while (!error) {
     const u64 interrupts = mfcard_interrupts(card);
-    int error;
 
+    if (has_completed(function, count, status)) return 0;
+    if (READ_ONCE(card->broken)) return -EIO;
     if (interrupts != armed_at) {
-      mfcard_write(card, window + MFC_REG_ARM, 1);
+      mfcard_write(card, window + MFC_REG_ARM, count);
       mfcard_read(card, window + MFC_REG_RUNNING);
       armed_at = interrupts;
+    } else if (slept > PATIENCE) {
+      error = own ? mfcard_give_up(card, "a copy did not end") : mfcard_fence(card);
+      slept = 0;
+    } else {
+      error = doze(card, interrupts, interrupts ? LONGEST_SLEEP : poll, !own, &slept);
+      poll = min(2 * poll, LONGEST_POLL);
     }
-    if (has_completed(function, count, status)) return 0;
-    if (READ_ONCE(card->broken) || (own && slept > PATIENCE)) return give_up(card, "a copy did not end");
-    error = mfcard_sleep(card, interrupts, sleep, !own);
-    if (error) return error;
-    if (mfcard_interrupts(card) == interrupts)
-      sleep = min(2 * sleep, interrupts ? LONGEST_SLEEP : LONGEST_POLL);
   }
+  return error;
 }
 
 int mfcard_do(struct mfcard* card, u8 opcode, u64 destination, u64 source, u64 length) {

@@ -18,6 +18,10 @@
 #define MFCARD_LONGEST_NOTE 3000
 #define MFCARD_LARGEST_RING 32768
 
+/* Frame 0 starts with two copies of the directory, each in this many bytes and with this mark first. */
+#define MFCARD_DIRECTORY_BYTES (128U << 10)
+#define MFCARD_DIRECTORY_MARK 0x726964647261636dULL /* "mcarddir" */
+
 /* Bits of mfcard_info.flags. */
 #define MFCARD_HAS_SRIOV 1U /* Doorbells are virtual functions' BARs, not pages of the physical one's. */
 #define MFCARD_POLLED 2U    /* No interrupt has arrived, so a timer watches for completions. */

@@ -12,7 +12,6 @@ int mfcard_set_name(struct mfcard_block* block, const char* name, u32 name_size,
   memcpy(block->name, name, name_size);
   memcpy(block->name + name_size + 1, note, note_size);
   block->note_size = note_size;
-  block->only_user = 0;
   return 0;
 }
 
@@ -60,6 +59,7 @@ static int publish(struct mfcard* card, struct mfcard_block** link, struct mfcar
     *link = block->next;
     forget_name(block);
   } else {
+    block->only_user = 0;
     ++block->references;
   }
   return error;

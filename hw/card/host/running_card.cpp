@@ -11,6 +11,7 @@
 #include "memferry/base/size.hpp"
 #include "memferry_card_interface.h"
 #include "memory/pmem/store.hpp"
+#include "mfcard.h"
 
 namespace memferry::card_host {
 namespace {
@@ -18,6 +19,15 @@ namespace {
 using card_sim::kMemoryBytes;
 
 constexpr std::uint64_t kCyclesAtATime = 64;
+
+// To the driver, memory without a directory is a new card's. A file of the same size may be anything.
+bool is_blank_or_marked(const pmem::Descriptor& file) {
+  std::vector<std::uint64_t> start(MiB / sizeof(std::uint64_t));
+  if (pread(file.get(), start.data(), MiB, 0) < 0) return false;
+  return start[0] == MFCARD_DIRECTORY_MARK ||
+         start[MFCARD_DIRECTORY_BYTES / sizeof start[0]] == MFCARD_DIRECTORY_MARK ||
+         std::ranges::all_of(start, [](std::uint64_t word) { return word == 0; });
+}
 
 // The lock lasts as long as the mapping.
 pmem::Descriptor open_memory(const std::string& file) {
@@ -28,7 +38,8 @@ pmem::Descriptor open_memory(const std::string& file) {
   if (flock(opened.get(), LOCK_EX | LOCK_NB) != 0) {
     throw Error(ErrorKind::unavailable, "another process is simulating a card in " + file, EBUSY);
   }
-  if (!S_ISREG(status.st_mode) || (status.st_size != 0 && status.st_size != kMemoryBytes)) {
+  if (!S_ISREG(status.st_mode) || (status.st_size != 0 && status.st_size != kMemoryBytes) ||
+      !is_blank_or_marked(opened)) {
     throw Error::invalid(file + " is not a card's memory of " + format_size(kMemoryBytes) +
                          "; name a new file");
   }

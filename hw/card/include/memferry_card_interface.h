@@ -29,7 +29,7 @@
 #define MFC_REG_GEOMETRY 0x8U /* read: the sizes of a card page, an address space and the card's memory, as powers of two */
 #define MFC_REG_RUNNING 0x10U /* read: 1 between the function's `START` and `STOP` */
 #define MFC_REG_DOORBELL 0x18U /* write: how many descriptors were submitted since `START`, modulo 2^32 */
-#define MFC_REG_ARM 0x20U /* write: any value makes the function's next completion interrupt */
+#define MFC_REG_ARM 0x20U /* write: asks for one interrupt, after the first completion from now on whose `count` has reached this value, modulo 2^32 */
 #define MFC_REG_MMU 0x100U /* physical write: sets one entry; with neither right, the page is unmapped */
 #define MFC_REG_FENCE 0x108U /* physical read and write: after a write, reads 1 until no access remains that a stopped function or a replaced entry allowed */
 #define MFC_REG_RING 0x110U /* physical write: for `START`: the bus address of the descriptors, a multiple of 32 */

@@ -54,6 +54,17 @@ module card #(
   // The ports' clients. The memory has only the first two.
   localparam int Reads = 0, Writes = 1, Descriptors = 2, Entries = 3, Completions = 4;
 
+  if (PageBits < card_pkg::PieceBits || PageBits >= VirtualBits || PageBits >= PhysicalBits) begin : g_page_size
+    $error("PageBits must be at least 12, and less than VirtualBits and PhysicalBits");
+  end
+  if (VirtualBits > card_pkg::AddressBits || VirtualBits - PageBits > card_pkg::MMU_PAGE_BITS ||
+      PhysicalBits - PageBits > card_pkg::MMU_FRAME_BITS) begin : g_page_count
+    $error("VirtualBits must be at most 40, and a space or the memory at most 2^20 pages");
+  end
+  if (card_pkg::BufferLines << card_pkg::LineBits < card_pkg::HOST_PAGE_BYTES) begin : g_buffer_size
+    $error("BufferLines must hold a piece, which is 64 lines");
+  end
+
   logic set_entry, doorbell, arm, start, fence_wanted, fence_under_way, fence_sent, fence_retired;
   logic [63:0] word, ring, completions, host_table;
   logic [card_pkg::FUNCTIONS-1:0] running;
@@ -179,7 +190,8 @@ module card #(
 
   card_retirer retirer (
       .clk_i, .rst_ni,
-      .start_i(start), .arm_i(arm), .function_i(addressed), .completions_i(completions), .order_i(order),
+      .start_i(start), .arm_i(arm), .function_i(addressed), .awaited_i(word[31:0]),
+      .completions_i(completions), .order_i(order),
       .written_i(written), .outcome_i(outcome), .bursts_i(bursts),
       .durable_i(memory_writeresponsevalid_i), .durable_error_i(memory_response_i != '0),
       .request_valid_o(host_valid[Completions]), .request_ready_i(host_ready[Completions]),

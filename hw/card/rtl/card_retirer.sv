@@ -7,6 +7,7 @@ module card_retirer (
     input  logic                start_i,
     input  logic                arm_i,
     input  card_pkg::function_t function_i,
+    input  logic [31:0]         awaited_i,
     input  logic [63:0]         completions_i,
     input  card_pkg::order_t    order_i,
 
@@ -41,10 +42,10 @@ module card_retirer (
   card_pkg::retirer_context_t own, updated;
   logic [card_pkg::FUNCTIONS-1:0] armed;
   logic [63:0] address;
-  logic [31:0] count;
+  logic [31:0] count, awaited;
   logic [$clog2(card_pkg::Pieces):0] unused_pieces;
   logic [$clog2(Bursts):0] unused_responses;
-  logic valid, response_valid, response_error, collect, failed_q, store, unused_address;
+  logic valid, response_valid, response_error, collect, failed_q, store, wakes, unused_address;
 
   assign collect = state_q == Collect && collected_q != bursts;
   assign store = state_q == Store && !start_i;
@@ -60,6 +61,7 @@ module card_retirer (
   assign completion_o = 64'(count) << card_pkg::COMPLETION_COUNT_LOW | 64'(status) << card_pkg::COMPLETION_STATUS_LOW;
   assign byteenable_o = 64'hff << {address[card_pkg::LineBits-1:3], 3'b0};
 
+  assign wakes = armed[outcome.owner] && count - awaited < 32'h8000_0000;
   assign interrupt_valid_o = state_q == Interrupt;
   assign interrupt_function_o = outcome.owner;
 
@@ -87,7 +89,7 @@ module card_retirer (
       end
       Complete: if (request_ready_i) state_q <= Decide;
       // Only now: whoever arms later than this finds the completion on looking again.
-      Decide: state_q <= outcome.interrupts || armed[outcome.owner] ? Interrupt : Store;
+      Decide: state_q <= outcome.interrupts || wakes ? Interrupt : Store;
       Interrupt: if (interrupt_ready_i) state_q <= Store;
       default: if (store) state_q <= Load;
     endcase
@@ -112,11 +114,18 @@ module card_retirer (
       .read_i(state_q == Load), .read_address_i(outcome.owner), .read_data_o(own)
   );
 
+  // Arming as a completion leaves may meet the count from before, and so interrupt early.
+  ram #(.Width(32), .AddressBits(FunctionBits)) awaited_counts (
+      .clk_i,
+      .write_i(arm_i), .write_address_i(function_i), .write_data_i(awaited_i),
+      .read_i(state_q == Complete), .read_address_i(outcome.owner), .read_data_o(awaited)
+  );
+
   // A restart leaves a function armed, which costs at most one needless interrupt.
   flags #(.Bits(FunctionBits)) arms (
       .clk_i, .rst_ni,
       .set_i(arm_i), .set_id_i(function_i),
-      .clear_i(state_q == Decide), .clear_id_i(outcome.owner),
+      .clear_i(state_q == Decide && wakes), .clear_id_i(outcome.owner),
       .flags_o(armed)
   );
 endmodule

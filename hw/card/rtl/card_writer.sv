@@ -30,6 +30,7 @@ module card_writer (
     output card_pkg::burst_t   bursts_o
 );
   localparam int PageLineBits = card_pkg::PieceBits - card_pkg::LineBits;
+  localparam int LevelBits = $clog2(card_pkg::BufferLines) + 1;
 
   card_pkg::job_t job;
   card_pkg::lines_t taken_q, sent_q, untaken, needed;
@@ -58,7 +59,7 @@ module card_writer (
   assign needed = priming ? 7'd1 : !opens ? 7'd0 : untaken < 7'(burst) ? untaken : 7'(burst);
 
   assign advance = (!host_valid_o || host_ready_i) && (!memory_valid_o || memory_ready_i);
-  assign step = job_valid && advance && level >= 10'(needed);
+  assign step = job_valid && advance && level >= LevelBits'(needed);
   assign take = step && untaken != '0;
   assign host_take_o = take && job.route.from_host;
   assign memory_take_o = take && !job.route.from_host;

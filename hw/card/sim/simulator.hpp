@@ -12,10 +12,10 @@ inline constexpr double kClockHz = 250e6;
 inline constexpr std::size_t kBeatBytes = 64;
 inline constexpr double kBusBytesPerSecond = kClockHz * kBeatBytes;
 
-/// The simulated card has smaller pages than the RTL's default, as scrubbing one of 16 GiB takes 2^28 cycles.
-/// Software reads these from the GEOMETRY register.
-inline constexpr std::size_t kPageBytes = std::size_t{1} << 20;
-inline constexpr std::size_t kMemoryBytes = std::size_t{1} << 28;
+/// The build gives the RTL the same. Software reads these from the GEOMETRY register.
+inline constexpr std::size_t kPageBytes = std::size_t{1} << MEMFERRY_CARD_PageBits;
+inline constexpr std::size_t kSpaceBytes = std::size_t{1} << MEMFERRY_CARD_VirtualBits;
+inline constexpr std::size_t kMemoryBytes = std::size_t{1} << MEMFERRY_CARD_PhysicalBits;
 
 /// How fast a link or a memory is. The default is ideal: it answers in the next cycle and keeps up with the
 /// bus.

@@ -65,7 +65,8 @@ class CardQueue {
   /// Whether the descriptors up to `number` have ended, well or not.
   [[nodiscard]] bool done(std::uint64_t number);
 
-  /// Spins briefly and then sleeps until they have. Throws once for the first of them that failed.
+  /// Spins briefly and then sleeps until they have. Throws for the first of them that failed,
+  /// unless an earlier wait covered it.
   void wait(std::uint64_t number);
 
   /// The same for all so far.

@@ -1,3 +1,4 @@
+#include <deque>
 #include <utility>
 
 #include "memferry/move/card.hpp"
@@ -22,7 +23,7 @@ class CardQueue::State {
   card::Ring& reaped_ring() {
     if (session_.inherited()) throw Error::invalid("this CardQueue is from before a fork; make another");
     while (const auto status = ring_.reap()) {
-      if (*status != MFC_STATUS_OK && !fault_) fault_ = {ring_.reaped(), *status};
+      if (*status != MFC_STATUS_OK) faults_.push_back({ring_.reaped(), *status});
     }
     return ring_;
   }
@@ -64,7 +65,10 @@ class CardQueue::State {
     }
     ring_.wait(number);
     reaped_ring();
-    if (fault_ && fault_->number <= number) throw ring_.error_for(std::exchange(fault_, {})->status);
+    if (faults_.empty() || faults_.front().number > number) return;
+    const std::uint32_t status = faults_.front().status;
+    while (!faults_.empty() && faults_.front().number <= number) faults_.pop_front();
+    throw ring_.error_for(status);
   }
 
  private:
@@ -86,7 +90,7 @@ class CardQueue::State {
   card::Ring ring_;
   card::Pinned recent_;
   std::uint64_t recent_version_ = 0;
-  std::optional<Fault> fault_;
+  std::deque<Fault> faults_;  // Those that no wait has covered yet.
 };
 
 CardQueue::CardQueue(const Place& card, unsigned entries) : state_(std::make_unique<State>(card, entries)) {}

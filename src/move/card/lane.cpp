@@ -45,9 +45,9 @@ Lane::~Lane() {
 void Lane::submit(Batch batch, Completion done) {
   std::list<Work> one;
   one.push_back({std::move(batch), std::move(done)});
-  std::unique_lock lock(inbox_lock_);
+  const std::lock_guard lock(inbox_lock_);
   inbox_.splice(inbox_.end(), one);
-  lock.unlock();
+  // Once the lock is free, the batch may end and this object with it.
   ++bell_;
   wake(bell_);
 }

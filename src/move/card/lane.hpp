@@ -68,7 +68,7 @@ class Lane {
 
   ParkWord bell_{0};
   std::atomic<bool> closing_{false};
-  SpinLock inbox_lock_;
+  std::mutex inbox_lock_;
   std::list<Work> inbox_;
   std::thread thread_;
 };

@@ -14,7 +14,7 @@ constexpr std::uint64_t kMediaBlock = 256;
 
 }  // namespace
 
-// Pages that buffers share. They go back to the driver with the last of those.
+// A page that buffers share. It goes back to the driver with the last of those.
 struct Session::Chunk {
   Buffer pages;
   std::map<std::uint64_t, std::uint64_t> free;  // Sizes by offset. No two touch.
@@ -100,6 +100,8 @@ std::shared_ptr<Session::Share> Session::take_from(const std::shared_ptr<Chunk>&
 }
 
 Buffer Session::allocate(std::uint64_t size) {
+  // A small buffer in its last page would keep all of them.
+  if (size >= page_size_) return allocate_pages(size, 0);
   const std::uint64_t rounded = round_up(size, kMediaBlock);
   std::shared_ptr<Share> share;
   std::unique_lock lock(chunks_mutex_);
@@ -110,8 +112,7 @@ Buffer Session::allocate(std::uint64_t size) {
   if (!share) {
     // A scrub can take seconds.
     lock.unlock();
-    const std::uint64_t whole = round_up(size, page_size_);
-    const auto chunk = std::make_shared<Chunk>(Chunk{allocate_pages(whole, 0), {{0, whole}}});
+    const auto chunk = std::make_shared<Chunk>(Chunk{allocate_pages(page_size_, 0), {{0, page_size_}}});
     lock.lock();
     chunks_.push_back(chunk);
     share = take_from(chunk, rounded);

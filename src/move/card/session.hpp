@@ -43,7 +43,7 @@ class Session {
   [[nodiscard]] bool inherited() const noexcept { return forks_ != fork_count(); }
   [[nodiscard]] mfcard_info info() const;
 
-  /// Small buffers share pages, which may be of 16 GiB.
+  /// Buffers smaller than a page share pages, which may be of 16 GiB.
   [[nodiscard]] Buffer allocate(std::uint64_t size);
 
   /// Pages of its own, with MFCARD_ZEROED or no `flags`.

@@ -1,4 +1,4 @@
-"""The offload card's RTL under Verilator: the thesis's experiments, counted in cycles at 250 MHz."""
+"""The offload card: the thesis's experiments, in cycles of the RTL at 250 MHz, and its caller's CPU time."""
 
 import dataclasses
 import functools
@@ -7,6 +7,7 @@ import sys
 
 from memferry._core import format_size
 from memferry.cli.bench import chart
+from memferry.cli.bench.card_cpu import caller_rows
 from memferry.cli.bench.program import program_path, run_program
 from memferry.cli.bench.race import Case, Row, Settings
 from memferry.cli.bench.report import counted
@@ -37,21 +38,24 @@ def cases(settings: Settings) -> list[Case]:
         print("memferry: not measured on the card: install Verilator and build again", file=sys.stderr)
         return []
     volume = int(min(max(settings.scale, 1 / 256), 4) * 256) * (16 << 10)
-    return [functools.partial(case, volume) for case in (_targets, _fairness, _by_size, _by_threads)]
+    simulated = [functools.partial(case, volume) for case in (_targets, _fairness, _by_size, _by_threads)]
+    return [*simulated, functools.partial(caller_rows, settings)]
 
 
 def panels(rows: list[Row]) -> list[chart.Panel]:
-    """Return bars of the targets, and the like of the thesis's Figures 4.1, 4.2, 4.4 and 4.5."""
+    """Return bars of the targets, and the like of the thesis's Figures 4.1 to 4.6."""
     return [
-        *chart.bars([row for row in rows if row.case.startswith("ideal")]),
-        *chart.curves(rows, _SWEEP.format("queued .*", r"\d+ ?\w*B"), "GiB/s", "size"),
-        *chart.curves(rows, _SWEEP.format("alone .*", ".*"), "ns", "size", log_y=True),
+        *chart.bars([row for row in rows if row.case.startswith("rtl, ideal")]),
+        *chart.curves(rows, _SWEEP.format("rtl, queued .*", r"\d+ ?\w*B"), "GiB/s", "size"),
+        *chart.curves(rows, _SWEEP.format("rtl, alone .*", ".*"), "ns", "size", log_y=True),
         *chart.curves(rows, _SWEEP.format(".*", r"\d+") + " threads?", "GiB/s", "threads"),
+        *chart.bars([row for row in rows if row.unit == "cpu s"]),
     ]
 
 
 def _simulate(*experiments: dict[str, object]) -> list[Row]:
-    return [dataclasses.replace(row, origin="rtl") for row in run_program("card", experiments)]
+    rows = run_program("card", experiments)
+    return [dataclasses.replace(row, case=f"rtl, {row.case}", origin="rtl") for row in rows]
 
 
 def _copies(experiments: list[_Copies]) -> list[Row]:

@@ -16,10 +16,15 @@ def caller_rows(settings: Settings) -> list[Row]:
     rows = run_program(
         "card_cpu", place=place, peers=peers, total=total, size=[4 << 10, 1 << 20], rounds=settings.rounds
     )
+    if not simulated:
+        return [dataclasses.replace(row, bench="card") for row in rows]
     # The simulator's doorbell is a store to memory, and its driver runs in the caller's time.
     return [
         dataclasses.replace(
-            row, bench="card", origin="model" if simulated and " to " not in row.who else row.origin
+            row,
+            bench="card",
+            case=f"{place}, {row.case}",
+            origin=row.origin if " to " in row.who else "model",
         )
         for row in rows
     ]
