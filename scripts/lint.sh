@@ -9,6 +9,7 @@ cd "$(dirname "$0")/.."
 git ls-files '*.sh' .ci/run | xargs shellcheck
 git ls-files '*.cpp' '*.hpp' | xargs clang-format --dry-run -Werror
 hw/common/lint.sh card
+hw/common/lint.sh vlink
 
 # From version 22 clang-tidy passes over system headers, which makes it three times as fast.
 cmake --preset lint >/dev/null

@@ -83,4 +83,5 @@ set_source_files_properties(move/simulated_kernels.cpp PROPERTIES
 
 if(verilator_program)
   add_subdirectory(card_rtl)
+  add_subdirectory(vlink_rtl)
 endif()

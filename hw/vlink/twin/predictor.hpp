@@ -7,7 +7,7 @@
 
 #include "settings.hpp"
 
-namespace memferry::vlink {
+namespace memferry::vlink::twin {
 
 /// What one registration remembers of its pushes. Times are cycles modulo 2^32.
 class History {
@@ -84,4 +84,4 @@ class History {
   bool failed_ = false;
 };
 
-}  // namespace memferry::vlink
+}  // namespace memferry::vlink::twin
