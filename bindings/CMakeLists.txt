@@ -24,10 +24,10 @@ endforeach()
 
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/libmemferry_malloc.so.0 ${package}/libmemferry_malloc.so.0 SYMBOLIC)
 
-add_library(pocl_stdin MODULE ${PROJECT_SOURCE_DIR}/src/cluster/pocl_stdin.cpp)
-target_link_libraries(pocl_stdin PRIVATE ${CMAKE_DL_LIBS})
-set_target_properties(pocl_stdin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
-add_dependencies(_core pocl_stdin)
+add_library(pocl_fixes MODULE ${PROJECT_SOURCE_DIR}/src/cluster/pocl_fixes.cpp)
+target_link_libraries(pocl_fixes PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(pocl_fixes PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+add_dependencies(_core pocl_fixes)
 
-install(TARGETS _core pocl_stdin LIBRARY DESTINATION memferry COMPONENT python)
+install(TARGETS _core pocl_fixes LIBRARY DESTINATION memferry COMPONENT python)
 install(TARGETS memferry memferry_malloc LIBRARY DESTINATION memferry COMPONENT python NAMELINK_SKIP)

@@ -23,7 +23,8 @@ signal.pause()
 """
 
 PROGRAM = """
-import sys
+import socket, sys
+import psutil
 import numpy as np
 import pyopencl as cl
 
@@ -36,6 +37,9 @@ program = cl.Program(context, "kernel void triple(global int *x) { x[get_global_
 program.triple(queue, x.shape, None, buffer)
 cl.enqueue_copy(queue, y := np.empty_like(x), buffer)
 print((y == 3 * x).all(), "memferry" in sys.modules, sys.stdin.read())
+for connection in psutil.Process().net_connections():
+    with socket.fromfd(connection.fd, socket.AF_INET, socket.SOCK_STREAM) as one:
+        print("timeout", one.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT))
 """
 
 
@@ -97,9 +101,9 @@ def test_a_dead_pocld_ends_the_server_and_the_programs_family(stand_in):
 
 
 def test_a_frozen_server_is_noticed_and_a_killed_one_takes_pocld_along(stand_in):
-    with serving(stand_in) as (server, client), sleeping([*client, "--timeout", "2"]) as program:
+    with serving(stand_in) as (server, client), sleeping([*client, "--timeout", "1.5"]) as program:
         server.send_signal(signal.SIGSTOP)
-        assert end_of(program) == (1, f"memferry: lost the server {client[2]}: it was silent for 2 s\n")
+        assert end_of(program) == (1, f"memferry: lost the server {client[2]}: it was silent for 1.5 s\n")
         server.kill()
         end_of(server)
 
@@ -112,15 +116,22 @@ def test_a_pocld_that_is_missing_or_does_not_start(stand_in):
         pass
 
 
+def test_a_server_without_devices(stand_in, monkeypatch):
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(stand_in))
+    with pytest.raises(OSError, match="has no OpenCL device"):
+        Installation.find(stand_in).devices()
+
+
 def test_a_plain_pyopencl_program_runs_on_the_servers_device_and_keeps_its_input(pocl, folder):
     (folder / "input").write_text("all of it")
     with serving(pocl) as (server, client), (folder / "input").open() as file:
         (pocld,) = psutil.Process(server.pid).children()
         with started(*client, "--codec", "lz4", "--", sys.executable, "-c", PROGRAM, stdin=file) as program:
-            assert program.communicate(timeout=120) == ("True False all of it\n", "")
+            assert program.communicate(timeout=120) == ("True False all of it\n" + "timeout 0\n" * 2, "")
             assert program.returncode == 0
         ports = [one.laddr for one in pocld.net_connections() if one.status == psutil.CONN_LISTEN]
         assert [port.ip for port in ports] == ["127.0.0.1"] * 2
+        assert any(one.path.endswith("libpocl_fixes.so") for one in pocld.memory_maps())
         server.terminate()
         assert end_of(server)[0] == 143
 
@@ -139,4 +150,4 @@ def test_the_bench(pocl):
     assert done.returncode == 0, done.stderr
     rates = {row["who"]: row["value"] for row in json.loads(done.stdout)}
     assert rates.keys() == {"memferry", "PoCL-Remote"}
-    assert rates["PoCL-Remote"] < 14  # The link holds it back.
+    assert 0 < rates["PoCL-Remote"] < 14  # The link holds it back.

@@ -1,4 +1,7 @@
-"""A pytest plugin that gets PoCL-Remote from conda-forge into build/, for the tests that ask for `pocl`."""
+"""A pytest plugin that gets PoCL-Remote from conda-forge into build/, for the tests that ask for `pocl`.
+
+Debian's PoCL has no remote driver. Where micromamba is missing or fails, those tests are skipped.
+"""
 
 import shutil
 import subprocess
@@ -21,11 +24,12 @@ def pytest_collection_finish(session):
 
 def install():
     if shutil.which("micromamba"):
+        shutil.rmtree(PREFIX, ignore_errors=True)  # What an interrupted try has left.
         PREFIX.parent.mkdir(exist_ok=True)
         create = ["micromamba", "create", "-y", "-p", PREFIX, "--override-channels", "-c", "conda-forge"]
         with LOG.open("w") as log:
             subprocess.run(
-                ["timeout", "300", *create, "pocl-remote=7.1"], stdout=log, stderr=log, check=False
+                ["timeout", "120", *create, "pocl-remote=7.1"], stdout=log, stderr=log, check=False
             )
 
 

@@ -7,7 +7,7 @@ import queue
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from memferry.cluster.relay import far, greeting, near
@@ -20,9 +20,7 @@ _say = functools.partial(print, file=sys.stderr, flush=True)
 def serve(host: str, port: int | None, prefix: Path | None) -> None:
     pocl = Installation.find(prefix)
     versions, devices = greeting.versions(pocl.library.name), pocl.devices()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    _on_signals(lambda number: sys.exit(128 + number))
     with (
         far.listen(host, greeting.PORT if port is None else port) as listener,
         pocl.daemon() as (pocld, target),
@@ -45,23 +43,25 @@ def run(
     """Return the program's status. If the relay fails, end the program and raise that."""
     pocl = Installation.find(prefix)
     versions = greeting.versions(pocl.library.name)
-    outcome: queue.SimpleQueue[int | Exception] = queue.SimpleQueue()
-    with (
-        near.relaying(server, versions, devices, codec, timeout, outcome.put) as port,
-        pocl.program(command, (LOOPBACK, port), devices) as program,
-    ):
+    events: queue.SimpleQueue[signal.Signals | int | Exception] = queue.SimpleQueue()
+    with near.relaying(server, versions, devices, codec, timeout, events.put) as port:
+        # Before the program starts, so that no signal leaves it behind.
+        _on_signals(lambda number: events.put(signal.Signals(number)))
+        with pocl.program(command, (LOOPBACK, port), devices) as program:
+            threading.Thread(target=lambda: events.put(program.wait())).start()
+            while isinstance(event := events.get(), signal.Signals):
+                # The terminal sends Ctrl-C to the program too, which may need its device to wind up.
+                if event != signal.SIGINT or not _in_the_foreground():
+                    program.send_signal(event)
+            if isinstance(event, Exception):
+                raise event
+            return _as_a_shell_has(event)
 
-        def pass_on(number: int, _: object) -> None:
-            # The terminal sends Ctrl-C to the program too, which may need its device to wind up.
-            if number != signal.SIGINT or not _in_the_foreground():
-                program.send_signal(number)
 
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, pass_on)
-        threading.Thread(target=lambda: outcome.put(program.wait())).start()
-        if isinstance(first := outcome.get(), Exception):
-            raise first
-        return _as_a_shell_has(first)
+def _on_signals(handle: Callable[[int], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda number, _: handle(number))
 
 
 def _in_the_foreground() -> bool:

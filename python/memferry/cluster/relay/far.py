@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from memferry.cluster.relay import greeting
-from memferry.cluster.relay.sockets import LOOPBACK, Switchboard, name_of, port_of, reason
+from memferry.cluster.relay.sockets import LOOPBACK, Switchboard, name_of, notice_death, port_of, reason
 from memferry.cluster.relay.tunnel import Tunnel
 from memferry.cluster.transfer.chooser import check_codec
 
@@ -43,6 +43,7 @@ def serving(
 
         try:
             client = f"the client {name_of(*wire.getpeername()[:2])}"
+            notice_death(wire)
             wire.settimeout(_GREETING_SECONDS)
             asked = greeting.hear(wire)
             if (theirs := asked.get("versions")) != versions:

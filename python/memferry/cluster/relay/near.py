@@ -9,7 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from memferry.cluster.relay import greeting
-from memferry.cluster.relay.sockets import Switchboard, hang_up, name_of, port_of, ports_in_a_row, reason
+from memferry.cluster.relay.sockets import (
+    Switchboard,
+    hang_up,
+    name_of,
+    notice_death,
+    port_of,
+    ports_in_a_row,
+    reason,
+)
 from memferry.cluster.relay.tunnel import Tunnel
 from memferry.cluster.transfer.chooser import check_codec
 
@@ -52,6 +60,7 @@ def relaying(
                 f"cannot reach {peer}: {reason(error)}; run `memferry serve-opencl --host ...` there"
             ) from None
         try:
+            notice_death(wire)
             greeting.say(wire, versions=versions, offset=offset, codec=codec)
             return wire, greeting.hear(wire)
         except OSError as error:

@@ -21,7 +21,7 @@ from memferry.cluster.relay import list_devices
 from memferry.cluster.relay.sockets import LOOPBACK, port_of, ports_in_a_row
 
 _DRIVERS = Path("/etc/OpenCL/vendors")
-_STDIN_GUARD = Path(_core.__file__).parent / "libpocl_stdin.so"
+_FIXES = Path(_core.__file__).parent / "libpocl_fixes.so"
 _START_SECONDS = 60  # A GPU's driver may be slow to load.
 _STOP_SECONDS = 2
 
@@ -38,7 +38,7 @@ class Installation:
             where = f"in {prefix}/bin" if prefix else "on the PATH"
             raise FileNotFoundError(
                 f"there is no pocld {where}; install PoCL-Remote with "
-                "`micromamba create -p DIR -c conda-forge pocl-remote`, and give --pocl DIR"
+                "`micromamba create -p DIR -c conda-forge pocl-remote=7.1`, and give --pocl DIR"
             )
         return cls(Path(pocld).resolve().parent.parent)
 
@@ -80,7 +80,7 @@ class Installation:
             # While that port is taken, it goes on without it.
             with running(
                 [str(self.prefix / "bin/pocld"), "--address", LOOPBACK, "--port", str(port)],
-                env=server_environment(),
+                env=server_environment() | _preloading_fixes(),
                 pass_fds=[peers.fileno()],
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
@@ -106,10 +106,8 @@ class Installation:
             raise FileNotFoundError(f"cannot run {command[0]}: there is no such program")
         with tempfile.TemporaryDirectory(prefix="memferry-") as folder:
             Path(folder, "pocl.icd").write_text(f"{self.library}\n")
-            # By a link, since LD_PRELOAD splits at the spaces that a home folder may have.
-            (guard := Path(folder, _STDIN_GUARD.name)).symlink_to(_STDIN_GUARD)
             settings = {
-                "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {guard}".lstrip(),
+                **_preloading_fixes(),
                 "OCL_ICD_VENDORS": folder,
                 "POCL_DEVICES": " ".join("remote" for _ in devices),
             }
@@ -149,6 +147,13 @@ def server_environment() -> dict[str, str]:
     """Return the environment for conda's OpenCL loader, which would look in its own prefix alone."""
     drivers = {"OCL_ICD_VENDORS": str(_DRIVERS)} if any(_DRIVERS.glob("*.icd")) else {}
     return {**drivers, **os.environ}
+
+
+def _preloading_fixes() -> dict[str, str]:
+    # LD_PRELOAD splits at spaces, and LD_LIBRARY_PATH does not.
+    by_name = {"LD_PRELOAD": _FIXES.name, "LD_LIBRARY_PATH": str(_FIXES.parent)}
+    added = by_name if " " in str(_FIXES) else {"LD_PRELOAD": str(_FIXES)}
+    return {name: ":".join(filter(None, [os.environ.get(name), last])) for name, last in added.items()}
 
 
 def _wait_for_port(process: "subprocess.Popen[str]", port: int) -> None:

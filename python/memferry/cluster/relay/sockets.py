@@ -45,12 +45,8 @@ class Switchboard:
             self._threads[-1].start()
 
     def adopt(self, connection: socket.socket) -> socket.socket:
-        """Make a connection send at once, notice a dead peer, and end when this closes."""
+        """Make a connection send at once, and end when this closes."""
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
-            connection.setsockopt(socket.IPPROTO_TCP, option, _SILENT_SECONDS // 4)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _SILENT_SECONDS)
         with self._lock:
             self._sockets.add(connection)
             if self._closed:
@@ -87,6 +83,14 @@ def ports_in_a_row(count: int) -> Iterator[list[socket.socket]]:
             yield row
             return
     raise OSError(errno.EADDRINUSE, f"loopback has no {count} free ports in a row")
+
+
+def notice_death(wire: socket.socket) -> None:
+    """Make a connection fail once its peer takes nothing for long. A paused program's must not."""
+    wire.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+        wire.setsockopt(socket.IPPROTO_TCP, option, _SILENT_SECONDS // 4)
+    wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _SILENT_SECONDS)
 
 
 def port_of(bound: socket.socket) -> int:
