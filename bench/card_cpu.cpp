@@ -69,7 +69,7 @@ void measure(const bench::Arguments& arguments) {
     bench::take_turns(
         arguments.number("rounds"),
         {turn("memferry", [&] { queue.wait(submit()); }),
-         turn("mf::copy",
+         turn("memferry, by the engine",
               [&] {
                 std::vector<mf::Transfer> batch;
                 batch.reserve(count);

@@ -21,7 +21,7 @@ def test_the_bench_draws_each_experiment_and_says_where_its_figures_come_from(fo
     rows = [row for case in card.cases(Settings(folder, 0.001, 1)) for row in case()]
     assert all((row.origin == "rtl") == row.case.startswith("rtl, ") for row in rows)
     timed = {row.who.split()[0]: row.origin for row in rows if row.unit == "cpu s"}
-    assert timed == {"memferry": "model", "mf::copy": "model", "memcpy": "hardware", "libpmem2": "hardware"}
+    assert timed == {"memferry": "model", "memferry,": "model", "memcpy": "hardware", "libpmem2": "hardware"}
     submitting = {row.unit: row.value for row in rows if row.case.endswith("submitting 1 MiB")}
     assert submitting == {"descriptors": 1, "allocations": 0}
     assert [row.value for row in rows if row.unit == "cycles"] == [1]
@@ -29,4 +29,9 @@ def test_the_bench_draws_each_experiment_and_says_where_its_figures_come_from(fo
     for draw in card.panels(rows):
         draw(axes := Figure().add_subplot())
         axes_labels.add((axes.get_xlabel(), axes.get_ylabel(), len(axes.lines)))
-    assert axes_labels >= {("size", "GiB/s", 2), ("size", "ns", 2), ("threads", "GiB/s", 2)}
+    assert axes_labels >= {
+        ("size", "GiB/s", 2),
+        ("size", "ns", 2),
+        ("threads", "GiB/s", 2),
+        ("threads", "ns", 2),
+    }

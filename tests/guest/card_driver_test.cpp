@@ -1,6 +1,7 @@
 // What the driver does with bad input, and with processes that die.
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/time.h>
 
 #include "guest/card_fixture.hpp"
 #include "move/card/ring.hpp"
@@ -147,6 +148,30 @@ TEST_F(GuestCard, TakesEverythingBackFromAProcessThatIsKilled) {
     const Bytes untouched(4 * MiB);
     EXPECT_TRUE(same_bytes(bytes_on_card(Buffer(card(), 4096).region()), Bytes(4096)));
     EXPECT_TRUE(same_bytes(untouched, Bytes(untouched.size())));
+  });
+}
+
+TEST_F(GuestCard, ASignalEndsAWaitAndAKillEndsAScrub) {
+  in_new_process([] {
+    const mfcard_info before = card::Session::at(card()).info();
+    const pid_t victim = start_child([&] {
+      mfcard_ring ring{.entries = 2};
+      const itimerval often{{0, 20'000}, {0, 20'000}}, never{};
+      if (card::Session::at(card()).port().request(MFCARD_OPEN_RING, &ring) != 0) return;
+      signal(SIGALRM, [](int) {});
+      setitimer(ITIMER_REAL, &often, nullptr);
+      if (answer(MFCARD_WAIT, mfcard_wait{ring.number, 1}) != EINTR) return;
+      setitimer(ITIMER_REAL, &never, nullptr);
+      (void)answer(MFCARD_ALLOCATE, mfcard_memory{.size = before.free_bytes});
+    });
+    int status = 0;
+    while (free_on(card()) != 0 && waitpid(victim, &status, WNOHANG) == 0) usleep(1000);
+    ASSERT_EQ(free_on(card()), 0U);
+    kill(victim, SIGKILL);
+    waitpid(victim, &status, 0);
+    EXPECT_EQ(status, SIGKILL);
+    EXPECT_EQ(free_on(card()), before.free_bytes);
+    EXPECT_EQ(card::Session::at(card()).info().free_rings, before.free_rings);
   });
 }
 

@@ -52,6 +52,12 @@ TEST(Card, KeepsBuffersByName) { expect_names_on_card(simulated_card()); }
 
 TEST(Card, AQueueKeepsOrderAndPushesBack) { expect_queue_to_keep_order(simulated_card()); }
 
+// The conformance suite's copies are within one piece here.
+TEST(Card, CopiesMoreThanItPinsAtOnce) {
+  const Bytes bytes = random_bytes(4 * MiB + 70'001, 1);
+  EXPECT_TRUE(same_bytes(bytes_on_card(card_holding(simulated_card(), bytes)), bytes));
+}
+
 TEST(Card, SmallBuffersSharePagesAndNeverOverlap) {
   const Place& card = simulated_card();
   const std::uint64_t free = free_on(card);

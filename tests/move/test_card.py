@@ -1,5 +1,6 @@
 """The card from Python, over its simulator."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,14 +12,13 @@ import memferry as mf
 
 CARD = "card:sim"
 
+pytestmark = pytest.mark.skipif(not shutil.which("verilator"), reason="needs Verilator")
+
 
 @pytest.fixture(scope="module")
 def kept():
     """Keep a page, so that each test does not scrub one."""
-    try:
-        return mf.empty(1, place=CARD)
-    except OSError as error:
-        pytest.skip(str(error))
+    return mf.empty(1, place=CARD)
 
 
 @pytest.fixture

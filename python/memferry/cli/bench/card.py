@@ -18,6 +18,7 @@ _MEMORIES = ("DRAM", "Optane")
 _SIZES = (64, 256, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 1 << 20)
 _MIXED_SIZES = [512, 1000, 2048, 4096, 4097, 10_000, 64 << 10, 1 << 20]
 _SWEEP = r"(?P<title>{}), (?P<line>DRAM|Optane), (?P<x>{})"
+_BY_THREADS = _SWEEP.format(".*", r"\d+") + " threads?"
 
 
 @dataclasses.dataclass
@@ -48,7 +49,8 @@ def panels(rows: list[Row]) -> list[chart.Panel]:
         *chart.bars([row for row in rows if row.case.startswith("rtl, ideal")]),
         *chart.curves(rows, _SWEEP.format("rtl, queued .*", r"\d+ ?\w*B"), "GiB/s", "size"),
         *chart.curves(rows, _SWEEP.format("rtl, alone .*", ".*"), "ns", "size", log_y=True),
-        *chart.curves(rows, _SWEEP.format(".*", r"\d+") + " threads?", "GiB/s", "threads"),
+        *chart.curves(rows, _BY_THREADS, "GiB/s", "threads"),
+        *chart.curves(rows, _BY_THREADS, "ns", "threads"),
         *chart.bars([row for row in rows if row.unit == "cpu s"]),
     ]
 
@@ -108,18 +110,14 @@ def _by_size(volume: int) -> list[Row]:
 
 
 def _by_threads(volume: int) -> list[Row]:
+    """The latency is that of the last copy, when each thread starts one at the same time."""
+    experiments = []
     sweep = itertools.product((64, 4096), _DIRECTIONS.items(), _MEMORIES, (1, 2, 4, 8))
-    return _copies(
-        [
-            _Copies(
-                f"{format_size(size)} {direction}, {memory}, {counted(threads, 'thread')}",
-                to_card,
-                size,
-                _count(volume // 4 // threads, size),
-                threads,
-                memory,
-            )
-            for size, (direction, to_card), memory, threads in sweep
-            if size * threads <= volume // 4
-        ]
-    )
+    for size, (direction, to_card), memory, threads in sweep:
+        if size * threads <= volume // 4:
+            title = f"{format_size(size)} {direction}, {memory}, {counted(threads, 'thread')}"
+            experiments += [
+                _Copies(title, to_card, size, _count(volume // 4 // threads, size), threads, memory),
+                _Copies(title, to_card, size, 1, threads, memory, measure="latency"),
+            ]
+    return _copies(experiments)
