@@ -10,6 +10,7 @@ import collections
 import contextlib
 import enum
 import errno
+import ipaddress
 import queue
 import select
 import socket
@@ -65,7 +66,9 @@ class Tunnel:
     def __init__(self, local: socket.socket, wire: socket.socket, peer: str, codec: str = "auto") -> None:
         self._local, self._wire, self._peer = local, wire, peer
         self._out = _Outlet(wire)
-        self._sender = _Sender(local, self._out, codec)
+        # A wire to loopback may lead on through ssh, and then the kernel knows nothing of the link.
+        forwarded = ipaddress.ip_address(wire.getpeername()[0]).is_loopback
+        self._sender = _Sender(local, self._out, codec, None if forwarded else wire)
         self._arrived: queue.SimpleQueue[tuple[_Kind, Batch, Array, float] | None] = queue.SimpleQueue()
         self._queued = self._landed = 0  # Each is written by one thread.
         self._outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
@@ -185,11 +188,13 @@ class Tunnel:
 class _Sender:
     """Reads the local socket, packs, and keeps to the window."""
 
-    def __init__(self, local: socket.socket, out: "_Outlet", codec: str) -> None:
+    def __init__(
+        self, local: socket.socket, out: "_Outlet", codec: str, direct: socket.socket | None
+    ) -> None:
         self.ended = False
         # When each batch arrived and how long it took to unpack; None once no more will come.
         self.answers: queue.SimpleQueue[tuple[float, float] | None] = queue.SimpleQueue()
-        self._local, self._out = local, out
+        self._local, self._out, self._direct = local, out, direct
         self._link = Link()
         self._chooser = Chooser(self._link, Trials(), codec)
         self._unanswered: collections.deque[tuple[Batch, int, float]] = collections.deque()
@@ -240,7 +245,7 @@ class _Sender:
             if (answer := self.answers.get()) is None:
                 raise ConnectionAbortedError
             batch, stored_size, sent = self._unanswered.popleft()
-            self._link.delivered(stored_size, sent, answer[0])
+            self._link.delivered(stored_size, sent, answer[0], over=self._direct)
             self._chooser.unpacked(batch, answer[1])
 
     def _is_full(self) -> bool:
