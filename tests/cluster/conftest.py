@@ -4,6 +4,7 @@ A process with threads cannot enter a user namespace. So a second pytest runs th
 its reports. Where loopback is the only interface already, they run as they are.
 """
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support import place_or_skip
 
 import memferry as mf
 
@@ -111,4 +113,16 @@ def cluster():
     """Two workers of one thread each. A test that ends one waits until it is back."""
     assert ISOLATED
     with mf.cluster.connect(workers=2, threads_per_worker=1) as connected:
+        yield connected
+
+
+@pytest.fixture
+def mixed(cluster):
+    """The same workers, one of which passes for a GPU. So its arrays are uploaded, and not used in place."""
+    place_or_skip("cl")
+    with mf.cluster.connect(cluster.client) as connected:
+        connected.devices()
+        known = connected._dispatcher.members.devices
+        for worker, kind in zip(sorted(known), ("cpu", "gpu"), strict=True):
+            known[worker] = [dataclasses.replace(device, kind=kind) for device in known[worker]]
         yield connected

@@ -98,6 +98,13 @@ def test_a_busy_sender_stops_compressing():
     assert choices.choose(plain).codec == "none"
 
 
+def test_short_batches_add_up_to_show_a_busy_sender():
+    choices, plain = Chooser(link_of(2e8), Trials(8)), bytes_of("decimals")
+    for _ in range(4):
+        choices.packed(batches.pack(plain, choices.choose(plain)), seconds=1)
+    assert choices.choose(plain).codec == "none"
+
+
 def test_data_that_stops_shrinking_goes_plain_from_the_next_batch(monkeypatch):
     monkeypatch.setattr(trials, "_SHARE", 1e-9)
     choices, codecs = Chooser(link_of(5e7), Trials(1)), []
@@ -131,9 +138,9 @@ def test_a_peer_that_answers_late_is_not_taken_for_a_slow_link():
             for _ in range(4):
                 near.sendall(bytes(1 << 15))
                 far.recv(1 << 15, socket.MSG_WAITALL)
-            told.delivered(1 << 17, second, second + 1, near)
-            untold.delivered(1 << 17, second, second + 1)
-    assert untold.rate == 1 << 17 and told.rate > 10 * untold.rate
+            told.delivered(1 << 19, second, second + 1, near)
+            untold.delivered(1 << 19, second, second + 1)
+    assert untold.rate == 1 << 19 and told.rate > 10 * untold.rate
 
 
 def test_the_chooser_needs_no_dask():

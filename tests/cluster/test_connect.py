@@ -1,5 +1,6 @@
 """Connecting, the commands, and safety: where sockets listen, TLS, and versions."""
 
+import asyncio
 import contextlib
 import json
 import socket
@@ -13,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 from clusters import eventually
-from distributed import Security
+from distributed import Security, Worker
 
 import memferry as mf
 from memferry.cli.main import main
@@ -66,6 +67,15 @@ def test_local_workers_listen_on_loopback_alone(cluster):
     # The scheduler and its dashboard; for each worker, itself, its dashboard and its nanny.
     assert len(hosts) >= 8
     assert set(hosts) == {"127.0.0.1"}
+
+
+def test_another_host_opens_no_dashboard_there():
+    with mf.cluster.connect(
+        workers=1, host="127.0.0.2", dashboard_address=None, processes=False
+    ) as elsewhere:
+        assert elsewhere.run(Job(len, np.arange(3), parts=1)) == [3]
+        assert listening_hosts().count("127.0.0.2") == 2  # The scheduler and the worker.
+        assert set(listening_hosts()) == {"127.0.0.1", "127.0.0.2"}
 
 
 def test_probe_lists_every_device(cluster, command):
@@ -162,6 +172,33 @@ def test_a_worker_on_loopback_refuses_a_scheduler_elsewhere(command):
 def test_bad_connections(options, message):
     with pytest.raises(ValueError, match=message):
         mf.cluster.connect(**options)
+
+
+def test_a_worker_or_a_scheduler_without_memferry_is_named(cluster, command):
+    def hide(hidden):
+        name = "memferry.cluster.devices"
+        sys.modules[name] = None if hidden else sys.modules["memferry.cluster"].devices
+
+    client, odd = cluster.client, min(cluster.client.nthreads())
+    try:
+        client.run(hide, True, workers=[odd])
+        with pytest.raises(ValueError, match=f"worker {odd} .* install memferry"):
+            mf.cluster.connect(client)
+        assert command("probe", "--cluster", cluster.address, "--json")[1].count("cannot run memferry") == 1
+        client.run_on_scheduler(hide, True)
+        with pytest.raises(ValueError, match="the scheduler .* install memferry"):
+            mf.cluster.connect(client)
+    finally:
+        client.run(hide, False)
+        client.run_on_scheduler(hide, False)
+
+
+def test_a_worker_of_dasks_own_has_its_devices_each_time_that_it_starts(cluster):
+    async def start():
+        async with Worker(cluster.address, host="127.0.0.1", dashboard_address="127.0.0.1:0") as worker:
+            return worker.state.total_resources
+
+    assert asyncio.run(start()) == devices.resources()
 
 
 def test_a_worker_of_another_version_is_refused_or_passed_over(cluster):

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import re
 import sys
 import time
@@ -118,16 +119,40 @@ def test_a_run_is_a_future_with_progress(cluster):
     assert (run.progress, len(run.parts), run.cancel(), called.result(30)) == (1, 4, False, [4])
 
 
+def test_closing_leaves_no_results_on_the_scheduler(cluster):
+    with mf.cluster.connect(cluster.client) as passing:
+        passing.run(Job(len, X, parts=1))
+        topic = passing._dispatcher.link.topic
+        assert cluster.client.get_events(topic)
+    assert not cluster.client.get_events(topic)
+
+
 def test_cancelling_stops_the_parts_and_leaves_no_file(cluster, folder):
-    before = set(cluster.client.futures)
+    before = set(cluster.client.who_has())
     arguments = np.arange(5000), whole(X), out(to=folder / "y.npy")
     run = cluster.submit(Job(lambda *_: time.sleep(0.02), *arguments, parts=5000))
     eventually(lambda: run.progress > 0)
     assert run.cancel()
     assert concurrent.futures.wait([run], timeout=30).done == {run}
     eventually(lambda: not list(folder.iterdir()))
-    eventually(lambda: not cluster.client.futures.keys() - before)
+    eventually(lambda: not cluster.client.who_has().keys() - before)
     assert run.progress < 0.5
+
+
+def test_a_chain_that_is_cancelled_at_any_time_leaves_nothing_on_the_workers(cluster):
+    job = np.arange(50_000)
+    for _ in range(20):
+        job = Job(lambda *_: None, inout(job, halo=1), whole(X), parts=4)
+    before = set(cluster.client.who_has())
+    gc.disable()
+    try:
+        for seconds in np.random.default_rng(2).uniform(0, 0.2, 6):
+            run = cluster.submit(job)
+            time.sleep(seconds)
+            run.cancel()
+        eventually(lambda: not cluster.client.who_has().keys() - before)
+    finally:
+        gc.enable()
 
 
 def test_a_functions_error_names_its_rows_and_keeps_the_old_file(cluster, folder):
@@ -194,7 +219,9 @@ def test_a_damaged_chunk_is_an_error(cluster, folder):
         (lambda: Job(np.add, X.astype(object)), ValueError, "references"),
         (lambda: Job(np.add, np.ma.array(X)), ValueError, "mask"),
         (lambda: Job(np.add, X, [Job(np.add, X)]), TypeError, "not inside another"),
-        (lambda: Job(lambda: sys.exit(3), parts=1), RuntimeError, r"called exit\(3\)"),
+        (lambda: Job(lambda: sys.exit(3), parts=1), RuntimeError, r"raised SystemExit\(3\)"),
+        (lambda: Job(len, X, parts=1, combine=lambda _: next(iter(()))), RuntimeError, "StopIteration"),
+        (lambda: Job(np.negative, X, out(6, reduce=lambda *_: sys.exit()), parts=6), RuntimeError, "Exit"),
         (lambda: Job(7, X), TypeError, "a kernel is"),
         (lambda: Job("kernel void k() {}", X), ValueError, "no result"),
         (lambda: Job(np.sum, Job(len, X, parts=1)), ValueError, "only arrays"),

@@ -26,6 +26,7 @@ kernel void slope(global const float *x, long part_before, global float *y, glob
 }
 """
 X = -(np.arange(1, 9, dtype="f4") ** 2)
+SLOPE = (X - 2 * np.diff(X, prepend=X[0])).tolist()
 
 
 @pytest.fixture(autouse=True)
@@ -44,10 +45,26 @@ def test_a_kernel_gets_halos_places_and_constants_and_is_built_once(cluster):
 
     before = builds()
     y, places, most = cluster.run(slope(parts=4))
-    assert y.tolist() == (X - 2 * np.diff(X, prepend=X[0])).tolist()
+    assert y.tolist() == SLOPE
     assert (places.tolist(), most) == (list(range(8)), -1)
     cluster.run(slope(parts=4, factor=3))
     assert {count - before[worker] for worker, count in builds().items()} == {1}
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_a_kernel_changes_no_stage_or_file_that_it_is_given(mixed, folder, device):
+    np.save(folder / "x.npy", X)
+    kept = mixed.run(Job(np.copy, X, parts=2), keep=True)
+    for source in (inout(kept), inout(folder / "x.npy", shared=True)):
+        arguments = rows(X, halo=1), source, out(dtype="i4"), out((), reduce=np.maximum), 2
+        job = Job(SOURCE, *arguments, entry="slope", build_options="-D SIGN=-", device=device, parts=2)
+        y, places, most = mixed.run(job)
+        assert (y.tolist(), places.tolist(), most) == (SLOPE, list(range(8)), -1)
+    assert kept.to_numpy().tolist() == np.load(folder / "x.npy").tolist() == X.tolist()
+
+
+def test_parts_are_cut_into_whole_work_groups(cluster):
+    assert cluster.run(slope(local_size=2, parts=3))[0].tolist() == SLOPE
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The two tiers, and workers that are lost."""
 
-import dataclasses
 import os
 import signal
 import time
@@ -8,6 +7,7 @@ import time
 import numpy as np
 import pytest
 from clusters import eventually
+from distributed.core import Status
 from support import place_or_skip
 
 import memferry as mf
@@ -69,16 +69,39 @@ def test_a_slow_worker_gets_few_parts(cluster):
     assert slow not in {done.device.worker for done in run.parts}
 
 
-def test_preferences_with_one_device_that_claims_to_be_a_gpu(cluster):
+def test_preferences(mixed):
+    for device, parts in (("gpu", 3), ("cpu", 3), ("prefer-gpu", 1), ("prefer-cpu", 1)):
+        run = mixed.submit(search.job(np.zeros(9, "u1"), np.zeros(1, "u1"), device=device, parts=parts))
+        assert run.result().sum() == 9
+        assert {done.device.kind for done in run.parts} == {device[-3:]}
+
+
+def test_a_worker_that_pauses_gives_back_what_it_has_not_begun(cluster):
+    def pause_at_the_next_put(dask_worker):
+        put = dask_worker.handlers["memferry_put"]
+
+        def once(comm, **request):
+            dask_worker.handlers["memferry_put"] = put
+            dask_worker.memory_manager.memory_pause_fraction = 0
+            dask_worker.status = Status.paused
+            return put(comm, **request)
+
+        dask_worker.handlers["memferry_put"] = once
+
+    def resume(dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = 0.8
+
     place_or_skip("cl")
-    with mf.cluster.connect(cluster.client) as mixed:
-        known = mixed._dispatcher.members.devices
-        for worker, kind in zip(sorted(known), ("cpu", "gpu"), strict=True):
-            known[worker] = [dataclasses.replace(device, kind=kind) for device in known[worker]]
-        for device, parts in (("gpu", 3), ("cpu", 3), ("prefer-gpu", 1), ("prefer-cpu", 1)):
-            run = mixed.submit(search.job(np.zeros(9, "u1"), np.zeros(1, "u1"), device=device, parts=parts))
-            assert run.result().sum() == 9
-            assert {done.device.kind for done in run.parts} == {device[-3:]}
+    paused, other = sorted(cluster.client.nthreads())
+    with mf.cluster.connect(cluster.client) as fresh:
+        cluster.client.run(pause_at_the_next_put, workers=[paused])
+        try:
+            run = fresh.submit(search.job(np.zeros(9, "u1"), np.zeros(1, "u1"), parts=4))
+            assert run.result(30).sum() == 9
+        finally:
+            cluster.client.run(resume)
+    assert {done.device.worker for done in run.parts} == {other}
+    eventually(lambda: len(cluster.client.sync(cluster.client.scheduler.ncores_running)) == 2)
 
 
 def test_a_killed_workers_parts_and_stages_run_again(cluster, folder):

@@ -1,12 +1,16 @@
 """Arrays to, from and between real workers."""
 
+import asyncio
 import gc
 import os
+import re
 import time
+from pathlib import Path
 
 import distributed
 import numpy as np
 import pytest
+from clusters import eventually
 from distributed.comm import inproc
 from support import place_or_skip
 
@@ -35,13 +39,6 @@ def workers(client):
 def assert_same(array, expected):
     assert (array.shape, array.dtype) == (expected.shape, expected.dtype)
     assert array.tobytes() == expected.tobytes()
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize("codec", ["auto", "none", "842", "lz4", "zstd:3"])
@@ -132,6 +129,35 @@ def test_a_dropped_or_cancelled_put_leaves_nothing_on_the_worker(client, transfe
     eventually(lambda: held() <= before)
     assert_same(transfers.put(NUMBERS, workers[0]).result(), NUMBERS)
     assert transfers.stats.plain_bytes < 100 * NUMBERS.nbytes
+
+
+def test_a_put_that_is_cancelled_as_it_lands_is_freed(client, transfers, workers):
+    def hear_late(dask_scheduler):
+        async def once(**told):
+            dask_scheduler.handlers["update_data"] = dask_scheduler.update_data
+            await asyncio.sleep(0.3)
+            dask_scheduler.update_data(**told)
+
+        dask_scheduler.handlers["update_data"] = once
+
+    def held():
+        return set(client.run(lambda dask_worker: list(dask_worker.data), workers=workers[:1])[workers[0]])
+
+    before = held()
+    client.run_on_scheduler(hear_late)
+    putting = transfers.start_put(NUMBERS[:1], workers[0])
+    eventually(lambda: held() - before)
+    putting.cancel()
+    del putting
+    eventually(lambda: held() <= before)
+
+
+def test_the_manuals_transfers(client, monkeypatch, capsys):
+    manual = Path(__file__).parents[2] / "docs/cluster-transfers.md"
+    connect = mf.cluster.connect
+    monkeypatch.setattr(mf.cluster, "connect", lambda: connect(client))
+    exec("\n".join(re.findall(r"```python\n(.*?)```", manual.read_text(), re.DOTALL)), {})
+    assert capsys.readouterr().out.startswith("499500 Stats(plain_bytes=8016000")
 
 
 def test_a_device_decodes_and_encodes_842(client, transfers, workers, folder):

@@ -7,7 +7,8 @@ import sys
 from memferry._core import format_size
 from memferry.cli import display
 from memferry.cluster import devices, servers
-from memferry.cluster.connection import Cluster, client_of
+from memferry.cluster.connection import client_of
+from memferry.cluster.members import survey
 
 TlsFiles = tuple[str | None, str | None, str | None]
 
@@ -37,11 +38,8 @@ def work(
 
 
 def list_devices(address: str, tls: TlsFiles, timeout: float, *, as_json: bool) -> None:
-    with (
-        client_of(address, servers.tls(*tls), timeout) as client,
-        Cluster(client, patience=timeout) as cluster,
-    ):
-        found = cluster.devices()
+    with client_of(address, servers.tls(*tls), timeout) as client:
+        found = survey(client, timeout).all_devices()
     if as_json:
         print(json.dumps(list(map(dataclasses.asdict, found)), indent=2))
     elif not found:

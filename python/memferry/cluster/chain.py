@@ -1,6 +1,5 @@
 """A submitted job, with the jobs that it takes as arguments, run stage by stage."""
 
-import asyncio
 import collections
 import contextlib
 import dataclasses
@@ -14,7 +13,7 @@ from memferry.cluster import shared
 from memferry.cluster.dispatcher import Dispatcher
 from memferry.cluster.job import Files, Input, Job, JobResult
 from memferry.cluster.plan import Plan, Shared, Stored
-from memferry.cluster.results import Results
+from memferry.cluster.results import Results, off_the_loop
 from memferry.cluster.run import RemoteArray, Run
 from memferry.cluster.stage import Stage
 from memferry.codec.frames import Frame
@@ -38,10 +37,17 @@ class Chain:
                 for earlier in _earlier(job):
                     uses[earlier] -= 1
                     if not uses[earlier]:
-                        del self._outcomes[earlier]
-            return self._outcomes[last]
+                        self._drop(earlier)
+            return self._outcomes.pop(last)
         finally:
-            self._outcomes.clear()
+            for job in list(self._outcomes):
+                self._drop(job)
+
+    def _drop(self, job: Job) -> None:
+        outcome = self._outcomes.pop(job)
+        for result in outcome if type(outcome) is tuple else (outcome,):
+            if isinstance(result, RemoteArray) and not job.combine:
+                result._pieces.release()
 
     async def _stage(self, job: Job, number: int, stages: int, *, keep: bool) -> Any:
         keep = keep and not job.combine
@@ -55,8 +61,12 @@ class Chain:
                 self._run.progress = (number + 1 - left / len(plan.parts)) / stages
 
             stage.advanced = advanced
-            await self._dispatcher.execute(stage)
-        outcome = await asyncio.to_thread(results.outcome)
+            try:
+                await self._dispatcher.execute(stage)
+            except BaseException:
+                plan.pieces().release()
+                raise
+        outcome = await off_the_loop(results.outcome)
         if keep and type(outcome) is tuple:
             return tuple(map(self._held, outcome))
         return self._held(outcome)
@@ -73,7 +83,7 @@ class Chain:
                 inputs[key] = dataclasses.replace(value, source=await self._open(value))
         slots = sum(device.width for device in self._dispatcher.suitable(job.is_python, job.device))
         # With no workers yet, several may be about to come.
-        return await asyncio.to_thread(Plan, job, inputs, listed, slots or 8)
+        return await off_the_loop(Plan, job, inputs, listed, slots or 8)
 
     async def _open(self, argument: Input) -> Any:
         source = argument.source

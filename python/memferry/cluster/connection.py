@@ -20,6 +20,7 @@ from memferry.cluster.chain import Chain
 from memferry.cluster.devices import Device
 from memferry.cluster.dispatcher import Dispatcher, Order
 from memferry.cluster.job import Job
+from memferry.cluster.members import survey
 from memferry.cluster.run import Run
 from memferry.cluster.stage import Link
 from memferry.cluster.transfer import Transfers, compress_dask
@@ -57,6 +58,8 @@ def connect(
         raise ValueError("timeout and patience must be more than 0 seconds")
     if address is not None and local_options:
         raise TypeError(f"{', '.join(local_options)} is for local workers, and no option of a connection")
+    if not isinstance(security, Security | None):
+        raise TypeError(f"security must be a distributed.Security, not {security!r}")
     check_codec(codec)
     if workers is not None:
         at_least(0, workers, "workers")
@@ -72,14 +75,22 @@ def connect(
             raise ValueError("a Client must be synchronous, and brings its own security")
         if workers:
             address.wait_for_workers(workers, timeout=patience)
+        _refuse_the_unfit(address, patience)
         cluster = Cluster(address, order=order, codec=codec, patience=patience)
         cluster._owned.enter_context(owned.pop_all())
-    try:
-        cluster._refuse_unfit_workers()
-    except BaseException:
-        cluster.close()
-        raise
     return cluster
+
+
+def _refuse_the_unfit(client: Client, patience: float) -> None:
+    """It comes before the plugins, which would fail there with a bare ImportError."""
+    try:
+        problem = devices.mismatch(client.run_on_scheduler(devices.versions))
+    except (ImportError, AttributeError) as error:
+        problem = devices.cannot_run(error)
+    if problem:
+        raise ValueError(f"the scheduler {client.scheduler.address} cannot be used: {problem}")
+    for worker, problem in survey(client, patience).unfit.items():
+        raise ValueError(f"the worker {worker} cannot be used: {problem}")
 
 
 def client_of(address: Any, security: Security | None, timeout: float) -> Client:
@@ -103,6 +114,7 @@ class Cluster:
         self.client = client
         """Dask's own client."""
         self.transfers = Transfers(client, codec)
+        client.register_plugin(devices.Advertiser())
         self._owned = contextlib.ExitStack()
         self._runs: set[Run] = set()
         self._closed = False
@@ -122,7 +134,7 @@ class Cluster:
 
         async def ask() -> list[Device]:
             await self._dispatcher.members.settle(self._dispatcher.patience)
-            return sorted(self._dispatcher.members.all_devices(), key=lambda device: device.worker)
+            return self._dispatcher.members.all_devices()
 
         return self._start(ask()).result()
 
@@ -195,14 +207,6 @@ class Cluster:
                 await asyncio.to_thread(run.set_exception, error)
             else:
                 await asyncio.to_thread(run.set_result, outcome)
-
-    def _refuse_unfit_workers(self) -> None:
-        scheduler = self.client.sync(self.client.scheduler.versions)["packages"]
-        if problem := devices.mismatch({"distributed": scheduler["distributed"]}):
-            raise ValueError(f"the scheduler {self.address} cannot be used: {problem}")
-        self.devices()
-        for worker, problem in list(self._dispatcher.members.unfit.items()):
-            raise ValueError(f"the worker {worker} cannot be used: {problem}")
 
 
 async def _end_other_tasks() -> None:

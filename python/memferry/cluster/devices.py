@@ -54,16 +54,30 @@ def mismatch(theirs: dict[str, str]) -> str | None:
     return f"mismatched versions: {', '.join(differences)}; install the same" if differences else None
 
 
+def cannot_run(error: Exception) -> str:
+    return f"it cannot run memferry ({error!r}); install memferry[cluster] there"
+
+
 def resources() -> dict[str, int]:
     """Return this machine's OpenCL devices as Dask resources. A part takes its device's whole."""
     return {str(found.place): 1 for found in memferry.devices("cl")}
 
 
+class Advertiser(distributed.WorkerPlugin):  # type: ignore[misc]
+    """Gives each worker its resources whenever it starts, as one of `dask worker` has none."""
+
+    name = "memferry-devices"
+    idempotent = True
+
+    async def setup(self, worker: Any) -> None:
+        await worker.set_resources(**resources())
+
+
 async def describe(dask_worker: Any) -> dict[str, Any]:
     """Run on a worker, however it was started. Plain data comes back, which any version can read."""
     devices = await asyncio.to_thread(_devices, dask_worker)
-    if not resources().keys() <= dask_worker.state.total_resources.keys():
-        await dask_worker.set_resources(**resources())
+    # The Advertiser may not have ended yet, and Dask does not look again at a task that lacked a resource.
+    await dask_worker.set_resources(**resources())
     return {"versions": versions(), "devices": [dataclasses.asdict(device) for device in devices]}
 
 

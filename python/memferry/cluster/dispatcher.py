@@ -39,10 +39,10 @@ class _Lane:
     strikes: int = 0
     rests_until: float = 0
 
-    def has_room(self, width: int, one_ahead: bool) -> bool:
-        """While `width` parts run, as many may be going back, and perhaps one arriving."""
-        most = width + one_ahead
-        return len(self._dues()) < most and len(self.attempts) < most + width
+    def has_room(self, width: int, ahead: int) -> bool:
+        """While `width` parts run, as many may be going back, and `ahead` more arriving or waiting."""
+        most, arriving = width + ahead, sum(attempt.key is None for attempt in self.attempts)
+        return len(self._dues()) < most and len(self.attempts) < most + width and arriving <= width
 
     def backlog(self, width: int, now: float) -> float:
         """Return the seconds until it could start another. An overdue part is taken to need as long again."""
@@ -109,6 +109,7 @@ class Dispatcher:
                 await asyncio.sleep(TICK)
                 await self.members.refresh()
                 self._interrupt_the_lost()
+                await self._interrupt_the_stranded()
                 self._dispatch()
         except Exception as error:
             for stage in self._stages:
@@ -123,6 +124,15 @@ class Dispatcher:
                     attempt.task.cancel()
             if gone and not lane.attempts:
                 del self._lanes[device]
+
+    async def _interrupt_the_stranded(self) -> None:
+        """A worker that is short of memory pauses, perhaps for good. What it has not begun goes elsewhere."""
+        for device, lane in list(self._lanes.items()):
+            if device.worker in self.members.running:
+                continue
+            if queued := {one.key: one for one in lane.attempts if one.key and not one.computed}:
+                for key in await self.members.not_begun(device.worker, list(queued)):
+                    queued[key].stranded = queued[key].task.cancel()
 
     def _dispatch(self) -> None:
         """The first tier: the oldest job, or the one whose turn was longest ago, has the first pick."""
@@ -149,10 +159,16 @@ class Dispatcher:
         else:
             self._go_on_waiting(stage, now, paused=bool(suitable))
         ready = {device for device in running if self._lanes[device].rests_until <= now}
-        # Among unlike devices, one gets a part ahead only once its speed is known.
+        # Among unlike devices, one gets parts ahead only once its speed is known.
         alike = len({(device.kind, device.model) for device in ready}) == 1
-        measured = self._speeds.paces(plan.digest)
-        free = {one for one in ready if self._lanes[one].has_room(one.width, alike or one in measured)}
+        paces, work = self._speeds.paces(plan.digest), plan.work(stage.waiting[0])
+        free = {
+            one
+            for one in ready
+            if self._lanes[one].has_room(
+                one.width, placement.parts_ahead(paces[one] * work) if one in paces else int(alike)
+            )
+        }
         if not free:
             return False
         part = _next_part(stage, {device.worker for device in free})
@@ -225,7 +241,7 @@ class Dispatcher:
             attempt.computed = True
             self._dispatch()
 
-        await stage.carry_out(attempt, computed, **options)
+        await stage.carry_out(attempt, self._dispatch, computed, **options)
         stage.run.parts += finished
 
     def _settle(self, attempt: Attempt) -> None:
@@ -244,6 +260,8 @@ class Dispatcher:
             lane.strikes = 0
             stage.left.remove(part.index)
             stage.advanced(len(stage.left))
+        elif attempt.stranded:
+            stage.waiting.appendleft(part)
         elif not isinstance(error, WorkerLost | KilledWorker | concurrent.futures.CancelledError):
             error.add_note(f"in rows {part.start} to {part.stop}, on {device.place} of {device.worker}")
             _end(stage, error)

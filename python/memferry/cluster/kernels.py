@@ -13,7 +13,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from memferry.cluster.job import Job, Key, Part, WorkItems, is_loopy
+from memferry.codec.arrays import bytes_of
 from memferry.device.array import DeviceArray, opencl_context
+from memferry.memory import Array
 
 _PART_FIELDS = {f"part_{field}": field for field in ("index", "start", "rows", "before", "after")}
 _CL_TYPES = {
@@ -21,6 +23,14 @@ _CL_TYPES = {
     **{"uchar": "u1", "ushort": "u2", "uint": "u4", "ulong": "u8"},
 }
 _MOST_BUILT = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class InPlace:
+    """An aligned, C-ordered array in host memory, which a CPU device uses with no copy."""
+
+    array: Array
+    written: bool
 
 
 class Kernel(Protocol):
@@ -90,13 +100,15 @@ class OpenCL:
                 f"the global size {size} is no multiple of local_size {local_size}; round it up with size="
             )
         bound = _bound(list(types), arguments, part)
-        values = [_for_parameter(name, types[name], bound[name], queue) for name in types]
+        buffers = _Buffers(queue)
+        values = [_for_parameter(name, types[name], bound[name], buffers) for name in types]
         if 0 in size:
             return None, 0.0
         try:
             kernel.set_args(*values)
             event = cl.enqueue_nd_range_kernel(queue, kernel, size, local_size)
-            event.wait()
+            event.wait()  # It raises if the kernel failed.
+            buffers.finish()
         except cl.Error as error:
             kind = MemoryError if isinstance(error, cl.MemoryError) else ValueError
             raise kind(f"the kernel {kernel.function_name} cannot run on {place}: {error}") from None
@@ -114,20 +126,22 @@ class Loopy:
 
         executor, parameters = _translated(self.pickled, place)
         queue = _queue(place)
+        buffers = _Buffers(queue)
         values = {name: getattr(part, field) for name, field in _PART_FIELDS.items() if name in parameters}
         for name, value in arguments.items():
             if name not in parameters:
                 raise ValueError(f"the kernel has no parameter {name!r}; it has {', '.join(parameters)}")
-            if isinstance(value, DeviceArray):
-                value = pyopencl.array.Array(queue, value.shape, value.dtype, data=_buffer(value, queue))  # noqa: PLW2901
             values[str(name)] = value
+            if (array := _array_of(value)) is not None:
+                data = buffers.of(value)
+                values[str(name)] = pyopencl.array.Array(queue, array.shape, array.dtype, data=data)
         for name, value in values.items():
             if parameters[name].dtype is None and isinstance(value, int | float):
                 values[name] = np.array(value)[()]  # loopy takes the parameter's type from it.
         if not part.rows:
             return None, 0.0
         event, _ = executor(queue, **values)
-        queue.finish()
+        buffers.finish()
         return None, (event.profile.end - event.profile.start) / 1e9
 
 
@@ -189,13 +203,13 @@ def _bound(names: list[str], arguments: dict[Key, Any], part: Part) -> dict[str,
     return bound
 
 
-def _for_parameter(name: str, type_name: str, value: Any, queue: Any) -> Any:
+def _for_parameter(name: str, type_name: str, value: Any, buffers: "_Buffers") -> Any:
     """Return `value` as OpenCL takes it. Raises ValueError if the kernel would misread its bytes."""
     parameter = f"the parameter `{type_name} {name}`"
     if type_name.endswith("*"):
-        if not isinstance(value, DeviceArray):
+        if (array := _array_of(value)) is None:
             raise ValueError(f"{parameter} needs an array, or a path in rows() or whole(), not {value!r:.50}")
-        given, item = value.dtype, _CL_TYPES.get(re.sub(r"[\d *]+$", "", type_name))
+        given, item = array.dtype, _CL_TYPES.get(re.sub(r"[\d *]+$", "", type_name))
         unlike = (
             item
             and given.kind in "biuf"
@@ -203,7 +217,7 @@ def _for_parameter(name: str, type_name: str, value: Any, queue: Any) -> Any:
         )
         if unlike or not given.isnative:
             raise ValueError(f"{parameter} cannot take an array of {given}; convert it, or change the kernel")
-        return _buffer(value, queue)
+        return buffers.of(value)
     if type_name not in _CL_TYPES:
         if not isinstance(value, np.generic | np.ndarray):
             raise ValueError(f"{parameter} needs a NumPy scalar of its type, not {value!r:.50}")
@@ -217,9 +231,40 @@ def _for_parameter(name: str, type_name: str, value: Any, queue: Any) -> Any:
         raise ValueError(f"{parameter} cannot take {value!r:.50}") from None
 
 
-def _buffer(array: DeviceArray, queue: Any) -> Any:
-    """Return a buffer that starts where `array` does, which may lie inside a larger one."""
-    if not array.nbytes:
-        return None
-    view = array.to_pyopencl(queue)
-    return view.base_data.get_sub_region(view.offset, view.nbytes) if view.offset else view.base_data
+def _array_of(value: object) -> Array | DeviceArray | None:
+    return value.array if isinstance(value, InPlace) else value if isinstance(value, DeviceArray) else None
+
+
+class _Buffers:
+    """OpenCL's buffers for one launch."""
+
+    def __init__(self, queue: Any) -> None:
+        self._queue = queue
+        self._written_in_place: list[Any] = []
+
+    def of(self, value: DeviceArray | InPlace) -> Any:
+        """Return a buffer that starts where the array does, which may lie inside a larger one."""
+        import pyopencl as cl
+
+        if isinstance(value, DeviceArray):
+            if not value.nbytes:
+                return None
+            view = value.to_pyopencl(self._queue)
+            return view.base_data.get_sub_region(view.offset, view.nbytes) if view.offset else view.base_data
+        if not value.array.nbytes:
+            return None
+        buffer = cl.Buffer(self._queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=bytes_of(value.array))
+        if value.written:
+            self._written_in_place.append(buffer)
+        return buffer
+
+    def finish(self) -> None:
+        """Wait for the kernel. Only a mapping obliges a driver to put what it wrote in the host's array."""
+        import pyopencl as cl
+
+        for buffer in self._written_in_place:
+            mapped, _ = cl.enqueue_map_buffer(
+                self._queue, buffer, cl.map_flags.READ, 0, buffer.size, np.uint8, is_blocking=False
+            )
+            mapped.base.release(self._queue)
+        self._queue.finish()

@@ -12,11 +12,10 @@ from distributed import get_worker
 import memferry
 from memferry.cluster.devices import HOST
 from memferry.cluster.job import Key, Part
-from memferry.cluster.kernels import Kernel
+from memferry.cluster.kernels import InPlace, Kernel
 from memferry.cluster.shared import open_array
 from memferry.cluster.transfer import on_device, on_host
-
-Layout = tuple[tuple[int, ...], np.dtype[Any]]
+from memferry.cluster.transfer.ends import ALIGNMENT, Layout
 
 _SMALL = 16 << 10  # The scheduler keeps its last thousand events.
 
@@ -27,6 +26,8 @@ class Sent:
 
     position: int
     item: int | None = None
+    is_piece: bool = False
+    """Whether it is an earlier stage's result, which no kernel may change."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Order:
     part: Part
     size: tuple[int, ...]
     place: str
+    in_place: bool
+    """Whether the device is a CPU that is to use arrays in host memory."""
     slots: dict[Key, Slot]
     results: dict[Key, slice | None]
     """The arguments that are results, and which of their rows."""
@@ -82,11 +85,11 @@ def run_part(pickled: bytes, *sent: object) -> object:
     kernel: Kernel
     kernel, arguments = pickle.loads(order.recipe)
     for name, slot in order.slots.items():
-        arguments[name] = _ready(slot, sent, order.place, written=name in order.results)
+        arguments[name] = _ready(slot, sent, order, written=name in order.results)
     try:
         value, seconds = kernel.run(arguments, order.part, order.place, order.size)
-    except SystemExit as error:  # Dask would close the worker for good, and then the next one.
-        raise RuntimeError(f"the function called exit({error.code!r})") from None
+    except (SystemExit, KeyboardInterrupt) as error:  # Dask would close this worker for good, and the next.
+        raise RuntimeError(f"the function raised {error!r}") from None
     except Exception as error:
         # One of pyopencl's cannot be pickled, and Dask would then send a bare Exception.
         if error.__suppress_context__:
@@ -94,14 +97,12 @@ def run_part(pickled: bytes, *sent: object) -> object:
         raise
 
     if order.results:
-        value = tuple(
-            arguments[name] if rows is None else arguments[name][rows] for name, rows in order.results.items()
-        )
+        value = tuple(_result(arguments[name], rows) for name, rows in order.results.items())
     is_tuple = len(order.results) > 1 if order.results else type(value) is tuple
     arrays = value if type(value) is tuple else (value,)
     layouts, small = None, False
     if order.results or (arrays and all(map(_has_plain_rows, arrays))):
-        layouts = [(array.shape, array.dtype) for array in arrays]
+        layouts = [Layout(array.shape, array.dtype) for array in arrays]
         small = sum(array.nbytes for array in arrays) <= _SMALL
         # Dask can spill host memory when it runs short, but knows nothing of a device's.
         value = tuple(map(on_host, arrays)) if order.keep or small else arrays
@@ -119,15 +120,23 @@ def _has_plain_rows(value: object) -> bool:
     return type(value) in (np.ndarray, np.memmap) and value.ndim > 0 and not value.dtype.hasobject  # type: ignore[attr-defined]
 
 
-def _ready(slot: Slot, sent: tuple[Any, ...], place: str, *, written: bool) -> object:
+def _result(argument: Any, rows: slice | None) -> Any:
+    array = argument.array if isinstance(argument, InPlace) else argument
+    return array if rows is None else array[rows]
+
+
+def _ready(slot: Slot, sent: tuple[Any, ...], order: Order, *, written: bool) -> object:
+    place = order.place
     if isinstance(slot, list):
         return slot
     if isinstance(slot, Blank):
-        return _blank(slot, place)
+        return _blank(slot, place, order.in_place)
     if isinstance(slot, Mapped):
         value = open_array(slot.path)[... if slot.rows is None else slot.rows]
     else:
         value = sent[slot.position] if slot.item is None else sent[slot.position][slot.item]
+        if order.in_place and not slot.is_piece and _is_as_it_arrived(value):
+            return InPlace(value, written)
     if place != HOST:
         return on_device(value, place)
     if written:
@@ -138,7 +147,16 @@ def _ready(slot: Slot, sent: tuple[Any, ...], place: str, *, written: bool) -> o
     return view
 
 
-def _blank(blank: Blank, place: str) -> object:
+def _is_as_it_arrived(value: object) -> bool:
+    """Dask may have spilled it since, and read it back to any address."""
+    return isinstance(value, np.ndarray) and value.flags.carray and not value.ctypes.data % ALIGNMENT
+
+
+def _blank(blank: Blank, place: str, in_place: bool) -> object:
+    if in_place:
+        filled = on_host(Layout(blank.shape, blank.dtype).allocate())
+        filled[...] = blank.fill
+        return InPlace(filled, written=True)
     zeroed = not any(np.full((), blank.fill, blank.dtype).tobytes())
     if zeroed and place != HOST:
         array = memferry.empty(blank.shape, blank.dtype, place=place)

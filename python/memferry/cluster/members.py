@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from distributed import Client
@@ -24,6 +25,19 @@ def on_dask(client: Client, start: Callable[[], Awaitable[_Result]]) -> "asyncio
     return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call(), client.loop.asyncio_loop))
 
 
+def _not_begun(keys: list[str], dask_worker: Any) -> list[str]:
+    known, begun = dask_worker.state.tasks, ("executing", "long-running", "memory", "error")
+    return [key for key in keys if key not in known or known[key].state not in begun]
+
+
+def survey(client: Client, timeout: float) -> "Members":
+    """Return the workers that are there now. It leaves nothing behind on the cluster."""
+    members = Members(client, lambda: None)
+    with ThreadPoolExecutor(1) as thread:  # A notebook's own thread has a loop already.
+        thread.submit(asyncio.run, members.settle(timeout)).result()
+    return members
+
+
 class Members:
     """Follows the scheduler's list. `changed` is called when a new worker has described itself."""
 
@@ -38,7 +52,7 @@ class Members:
         """Why a worker can run no job at all."""
 
     def all_devices(self) -> list[Device]:
-        return [device for found in self.devices.values() for device in found]
+        return [device for worker in sorted(self.devices) for device in self.devices[worker]]
 
     @property
     def settled(self) -> bool:
@@ -80,6 +94,13 @@ class Members:
             f"the job has waited {patience:g} s for a worker; start one with `memferry worker`"
         )
 
+    async def not_begun(self, worker: str, keys: list[str]) -> list[str]:
+        """Return those of these tasks that a worker has not begun; none if it is too busy to say."""
+        try:
+            return await asyncio.wait_for(self._run(worker, _not_begun, keys), 5 * TICK)
+        except OSError:
+            return []
+
     async def _run(self, worker: str, function: Callable[..., Any], *arguments: object) -> Any:
         client = self._client
         answers: Any = await on_dask(client, lambda: client.run(function, *arguments, workers=[worker]))
@@ -109,7 +130,7 @@ class Members:
         except OSError:  # It has just left, or the next refresh asks again.
             return
         except Exception as error:
-            problem = f"it cannot run memferry ({error!r}); install memferry[cluster] there"
+            problem = devices.cannot_run(error)
         finally:
             self._asking.pop(worker, None)
         if problem:

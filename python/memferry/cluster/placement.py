@@ -25,6 +25,11 @@ def is_preferred(device: Device, preference: Preference) -> bool:
     return preference == "any" or preference.endswith(device.kind)
 
 
+def parts_ahead(seconds: float) -> int:
+    """Return how many parts of that length a device should hold in reserve, to hide the way through Dask."""
+    return 1 if seconds > 4 * OVERHEAD else 3
+
+
 class Speeds:
     """The seconds that each kernel has lately taken for a unit of work on each device."""
 

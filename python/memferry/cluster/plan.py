@@ -35,6 +35,11 @@ class Pieces(dict[int, Piece]):
     def has(self, index: int) -> bool:
         return index in self and self[index].future.status == "finished"
 
+    def release(self) -> None:
+        """Free them now. The traceback of a cancelled part may refer to them until a garbage collection."""
+        while self:
+            self.popitem()[1].future.release()
+
 
 @dataclasses.dataclass(frozen=True)
 class Shared:
@@ -100,7 +105,7 @@ class Plan:
                 self.results[key] = self._complete(value)
             elif isinstance(value, Input) and value.returned:
                 self.results[key] = Out(inputs[key].source.shape, inputs[key].source.dtype, to=value.to)
-        self.parts = self._cut(job.parts, slots)
+        self.parts = self._cut(job, slots)
         self.sizes = [work_items((job.size or self._default_size)(part), "size") for part in self.parts]
         self.kept_shapes: dict[int, list[tuple[int, ...]]] = {}
         self._pieces: weakref.ref[Pieces] = weakref.ref(Pieces())
@@ -199,10 +204,15 @@ class Plan:
         fill = _identity(result.reduce, dtype) if result.fill is None else result.fill
         return dataclasses.replace(result, shape=shape, dtype=dtype, fill=np.full((), fill, dtype)[()])
 
-    def _cut(self, wanted: int | None, slots: int) -> list[Part]:
+    def _cut(self, job: Job, slots: int) -> list[Part]:
+        wanted = job.parts
         joined = [one for one in self.results.values() if one.shape and not one.reduce]
         # Each part must give whole rows of each result.
         units = math.gcd(self.rows, *(one.shape[0] for one in joined))  # type: ignore[index]
+        if job.local_size is not None and job.size is None:  # And whole work-groups.
+            items = joined[0].shape[0] if joined else self.rows  # type: ignore[index]
+            group = work_items(job.local_size, "local_size")[0]
+            units = math.gcd(units, items // group) if group and not items % group else units
         grain = self.rows // units if units else 1
         stored = next((one for one in self._split.values() if isinstance(one, Stored)), None)
         size = sum(_bytes(one.shape, one.dtype) for one in (*self._split.values(), *joined))

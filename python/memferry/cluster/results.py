@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from memferry.memory import Array, map_npy
 
 # Fetches an item of a part's value, into an array if one is given. With no item, it fetches the value.
 Fetch = Callable[[int | None, Array | None], Awaitable[Any]]
+
+_Result = TypeVar("_Result")
 
 
 class Results:
@@ -91,9 +93,21 @@ class Results:
         return Stored(self._plan, item, (bounds[-1], *row), dtype, bounds)
 
 
+async def off_the_loop(work: Callable[..., _Result], *arguments: object) -> _Result:
+    """Run `work`, which may call the user's functions, on a thread."""
+
+    def guarded() -> _Result:
+        try:
+            return work(*arguments)
+        except (StopIteration, SystemExit, KeyboardInterrupt) as error:  # asyncio would hang, or stop.
+            raise RuntimeError(f"the function raised {error!r}") from error
+
+    return await asyncio.to_thread(guarded)
+
+
 async def _to_the_end(work: Callable[[], object]) -> None:
     """Run `work` on a thread. Cancelling waits for it, so that no file is closed under it."""
-    running = asyncio.ensure_future(asyncio.to_thread(work))
+    running = asyncio.ensure_future(off_the_loop(work))
     try:
         await asyncio.shield(running)
     finally:

@@ -75,11 +75,13 @@ def _host(answer_end: int) -> None:
     compress_dask()
     defaults = {
         "host": LOOPBACK,
-        "dashboard_address": _ANY_PORT,
-        "worker_dashboard_address": _ANY_PORT,
+        # With processes=False, Dask would pick a protocol that no other process can use.
+        "protocol": "tls" if (options["security"] or Security()).require_encryption else "tcp",
         "resources": devices.resources(),
         "silence_logs": logging.CRITICAL,  # A part's error is raised in the client.
     }
+    for name in ("dashboard_address", "worker_dashboard_address"):
+        options[name] = options.get(name) or _ANY_PORT  # With None a server still starts, on the host.
     if "interface" in options:
         del defaults["host"]
     with open(answer_end, "wb", buffering=0) as answers:

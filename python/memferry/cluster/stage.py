@@ -42,10 +42,17 @@ class Link:
     def close(self) -> None:
         if self.client.status == "running":
             self.client.unsubscribe_topic(self.topic)
+            with contextlib.suppress(OSError):
+                self.client.run_on_scheduler(_forget_reports, self.topic)
 
     def _hear(self, key: str, pickled: bytes) -> None:
         if (report := self.reports.get(key)) and not report.done():
             report.set_result(pickle.loads(pickled))
+
+
+def _forget_reports(topic: str, dask_scheduler: Any) -> None:
+    """A scheduler would keep them for as long as it runs, and has no public call for this."""
+    dask_scheduler._broker.truncate(topic)
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,7 +64,11 @@ class Attempt:
     device: Device
     due: float
     """When its kernel should have ended."""
+    key: str | None = None
+    """That of its task, once its inputs have arrived."""
     computed: bool = False
+    stranded: bool = False
+    """Whether it was taken back from a worker that has paused."""
     watched: list[Future] = dataclasses.field(default_factory=list)
     """What it waits for in vain if one of them is lost."""
     sending: "asyncio.Task[Future] | None" = None
@@ -138,39 +149,49 @@ class Stage:
             for task in self._wholes.pop(found).values():
                 _drop(task)
 
-    async def carry_out(self, attempt: Attempt, computed: Callable[[Report], None], **options: Any) -> None:
+    async def carry_out(
+        self,
+        attempt: Attempt,
+        arrived: Callable[[], None],
+        computed: Callable[[Report], None],
+        **options: Any,
+    ) -> None:
         """Send the part's inputs, run it with Dask's `options`, and take its results."""
         part, link = attempt.part, self._link
         slots, sent = await self._send_inputs(attempt)
         attempt.watched += sent
-        key = f"memferry_{self.plan.digest.hex()[:8]}-{secrets.token_hex(16)}"
+        attempt.key = key = f"memferry_{self.plan.digest.hex()[:8]}-{secrets.token_hex(16)}"
+        order = self._order(attempt, slots, key)
+        future = link.client.submit(launch.run_part, order, *sent, key=key, **options)
         link.reports[key] = asyncio.get_running_loop().create_future()
-        future = link.client.submit(
-            launch.run_part, self._order(attempt, slots, key), *sent, key=key, **options
-        )
         try:
-            if error := await on_dask(link.client, future.exception):
+            arrived()
+            if (error := await on_dask(link.client, future.exception)) is not None:
                 raise error.with_traceback(await on_dask(link.client, future.traceback))
             if future.status != "finished":
                 raise WorkerLost(f"the worker {attempt.device.worker} is gone")
             attempt.watched = [future]
             attempt.drop_inputs()
             report = await link.reports[key]
+            computed(report)
+            await self._take(part, future, report)
         except BaseException:
-            future.release()  # So that Dask drops it now, if it has not started.
+            future.release()  # The traceback would keep it, and so its task or its value.
             raise
         finally:
             del link.reports[key]
-        computed(report)
+
+    async def _take(self, part: Part, future: Future, report: Report) -> None:
+        shapes = [shape for shape, _ in report.layouts or ()]
         if self._results:
             await self._results.take(part, report, functools.partial(self._fetch, future, report))
-        elif [shape for shape, _ in report.layouts or ()] != self.plan.kept_shapes[part.index]:
+        elif shapes != self.plan.kept_shapes[part.index]:
             raise ValueError(
                 "a lost part gave other shapes when it ran again; its function must be deterministic"
             )
         if self._pieces is not None:
             self._pieces[part.index] = Piece(future, report.worker)
-            self.plan.kept_shapes[part.index] = [shape for shape, _ in report.layouts or ()]
+            self.plan.kept_shapes[part.index] = shapes
 
     def _stored_inputs(self) -> Iterator[tuple[Key, Stored]]:
         return ((key, one.source) for key, one in self.plan.inputs.items() if isinstance(one.source, Stored))
@@ -198,7 +219,7 @@ class Stage:
                 index, start, stop = spans[0]
                 is_piece = len(spans) == 1 and stop - start == source.bounds[index + 1] - source.bounds[index]
                 if is_piece and one.split and pieces[index].worker == device.worker:
-                    slots[key] = Sent(len(sent), source.item)
+                    slots[key] = Sent(len(sent), source.item, is_piece=True)
                     sent.append(pieces[index].future)
                 else:
                     to_send[key] = [
@@ -233,11 +254,16 @@ class Stage:
         return asyncio.shield(copies[device.place])
 
     async def _put(self, source: object, device: Device) -> Future:
-        place = None if device.place == HOST else device.place
+        place = None if device.place == HOST or self._works_in_place(device) else device.place
         async with self._link.sends if self._sends_own_arrays else contextlib.nullcontext():
             return await asyncio.wrap_future(
                 self._link.transfers.start_put(source, device.worker, place, self.plan.codec)
             )
+
+    def _works_in_place(self, device: Device) -> bool:
+        """An OpenCL CPU needs no upload, unless it is to decode 842 itself."""
+        codec = self.plan.codec or self._link.transfers.codec
+        return device.place != HOST and device.kind == "cpu" and codec != "842"
 
     async def _fetch(self, future: Future, report: Report, item: int | None, into: Array | None) -> Any:
         link = self._link
@@ -267,6 +293,7 @@ class Stage:
                 part,
                 plan.sizes[part.index],
                 attempt.device.place,
+                self._works_in_place(attempt.device),
                 slots,
                 results,
                 keep,

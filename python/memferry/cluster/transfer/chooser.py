@@ -12,7 +12,7 @@ import functools
 
 from memferry import _core
 from memferry.cluster.transfer.batches import NONE, Batch, Method
-from memferry.cluster.transfer.link import Link, Recent
+from memferry.cluster.transfer.link import Link, Slowdown
 from memferry.cluster.transfer.trials import Trial, Trials
 from memferry.codec.frames import compress
 from memferry.memory import Array
@@ -30,7 +30,6 @@ _LEAST_GAIN = 0.05
 
 # A batch costs about a millisecond of messages and wake-ups, whatever its size.
 _BATCH_SECONDS = 0.016
-_TELLING_SECONDS = 0.002  # Less work than this is lost in that.
 _BATCH_UNIT = 128 << 10
 _LARGEST_BATCH = 8 << 20
 
@@ -88,13 +87,12 @@ class Chooser:
         method, trial = self._chosen
         self._latest[batch.codec] = trial
         self._trials.saw(method, len(batch.stored) / batch.size)
-        if (expected := trial.pack * batch.size) > _TELLING_SECONDS:
-            self._link.pack_factor.add(seconds / expected)
+        self._link.pack_factor.note(seconds, trial.pack * batch.size)
 
     def unpacked(self, batch: Batch, seconds: float) -> None:
         """Note how long the peer took to unpack `batch`."""
-        if (trial := self._latest.get(batch.codec)) and trial.unpack * batch.size > _TELLING_SECONDS:
-            self._unpack_factor(batch.codec).add(seconds / (trial.unpack * batch.size))
+        if trial := self._latest.get(batch.codec):
+            self._unpack_factor(batch.codec).note(seconds, trial.unpack * batch.size)
 
     def choose(self, plain: Array) -> Method:
         """Return the method that should bring these bytes across soonest."""
@@ -141,7 +139,7 @@ class Chooser:
     def _on_device(self, codec: str) -> bool:
         return self._to_device and codec == "842"
 
-    def _unpack_factor(self, codec: str) -> Recent:
+    def _unpack_factor(self, codec: str) -> Slowdown:
         return self._link.unpack_factors["device" if self._on_device(codec) else "host"]
 
 

@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 # Dask tries for half a minute to reach a dead worker, so the scheduler is asked this often if it is there.
 _WATCH_SECONDS = 0.5
+_LOOKS = 120
 
 
 class WorkerLost(ConnectionError):  # noqa: N818
@@ -57,7 +58,7 @@ class Transfers:
     def __init__(self, client: Client, codec: str = "auto") -> None:
         if client.asynchronous:
             raise ValueError("transfers need a Client that is not asynchronous")
-        self._client, self._codec = client, check_codec(codec)
+        self._client, self.codec = client, check_codec(codec)
         self._peer = pipeline.peers()
         self.stats = Stats()
         hooks.compress_dask()
@@ -121,7 +122,7 @@ class Transfers:
             await hooks.measure(self._client.rpc, max(workers))
 
     async def _put(self, source: Any, worker: str, to: str | None, codec: str | None) -> Future[Any]:
-        codec, is_tuple = self._codec if codec is None else check_codec(codec), isinstance(source, tuple)
+        codec, is_tuple = self.codec if codec is None else check_codec(codec), isinstance(source, tuple)
         arrays = [
             [await self._locate(_as_rows(part), worker) for part in (one if isinstance(one, list) else [one])]
             for one in (source if is_tuple else [source])
@@ -133,7 +134,7 @@ class Transfers:
         return await self._watched(ends, self._send(arrays, is_tuple, worker, to and str(to), codec))
 
     async def _get(self, source: Any, out: Array | None, codec: str | None, holder: str | None) -> Array:
-        codec, rows = self._codec if codec is None else check_codec(codec), _as_rows(source)
+        codec, rows = self.codec if codec is None else check_codec(codec), _as_rows(source)
         if not isinstance(rows.source, Future):
             raise TypeError(f"get takes a Dask future or Rows of one, not {type(rows.source).__name__}")
         if out is not None and not (isinstance(out, np.ndarray) and out.flags.writeable):
@@ -150,10 +151,14 @@ class Transfers:
         # It is made first so that, whatever happens, dropping it releases the value.
         future: Future[Any] = Future(f"array-{uuid.uuid4().hex}", self._client)
         request = {"key": future.key, "wanted": wanted, "is_tuple": is_tuple, "to": to, "codec": codec}
-        async with pipeline.borrowed(self._client.rpc, worker) as comm:
-            await comm.write({"op": "memferry_put", "client": self._client.id, **request})
-            await pipeline.send(comm, following, self._peer(worker), codec, is_device(to), self.stats)
-            self.stats.add(pickle.loads((await pipeline.read(comm))["pulled"]))
+        try:
+            async with pipeline.borrowed(self._client.rpc, worker) as comm:
+                await comm.write({"op": "memferry_put", "client": self._client.id, **request})
+                await pipeline.send(comm, following, self._peer(worker), codec, is_device(to), self.stats)
+                self.stats.add(pickle.loads((await pipeline.read(comm))["pulled"]))
+        except BaseException:
+            _release_once_known(future, _LOOKS)
+            raise
         if future.status == "pending":
             self._client.futures[future.key].finish()
         return future
@@ -210,6 +215,14 @@ class Transfers:
             if task.cancel():
                 with contextlib.suppress(Exception, asyncio.CancelledError):
                     await task
+
+
+def _release_once_known(future: Future[Any], looks: int) -> None:
+    """A put that broke off may have landed. The scheduler ignores a release of what it has yet to hear of."""
+    if looks and future.status == "pending":
+        asyncio.get_running_loop().call_later(_WATCH_SECONDS, _release_once_known, future, looks - 1)
+    else:
+        future.release()
 
 
 def _as_rows(source: Any) -> Rows:

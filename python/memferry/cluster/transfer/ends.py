@@ -16,6 +16,7 @@ from memferry.memory import Array, as_array, empty, is_device, require_plain
 from memferry.move import copy
 
 TILE = 4 << 20
+ALIGNMENT = 128  # Of OpenCL's widest vector, so that a CPU device can use an array where it has arrived.
 _BUDGET = 4 * TILE
 _BYTE = np.dtype(np.uint8)
 
@@ -36,7 +37,8 @@ class Layout(NamedTuple):
 
     def allocate(self, place: str | None = None) -> Array | DeviceArray:
         if place is None:
-            return np.empty(self.shape, self.dtype)
+            room = np.empty(self.nbytes + ALIGNMENT, _BYTE)
+            return np.ndarray(self.shape, self.dtype, room, -room.ctypes.data % ALIGNMENT)
         array = empty(self.shape, self.dtype, place=place)
         if not isinstance(array, np.ndarray | DeviceArray):
             raise ValueError(f"a transfer cannot end at {place}; name a device or a kind of memory")

@@ -13,17 +13,19 @@ ASSUMED_RATE = 125e6
 _SAMPLE_SECONDS = 0.008
 _SAMPLE_BYTES = 16 << 20
 _LEAST_BYTES = 32 << 10
+_TELLING_SECONDS = 0.002  # Less work than this is lost among the wake-ups of one batch.
 
-# Linux's struct tcp_info, as far as tcpi_delivery_rate.
-_TCP_INFO = struct.Struct("=160xQ")
+# Of Linux's struct tcp_info: the byte with tcpi_delivery_rate_app_limited, and tcpi_delivery_rate.
+_TCP_INFO = struct.Struct("=7xB152xQ")
+_PAST_ANY_BURST = 512 << 10  # A shaper lets shorter runs through at any rate.
 
 
 class Recent:
     """The last few values of a measure, each good for `lifetime` seconds. Any thread may use it."""
 
-    def __init__(self, lifetime: float) -> None:
+    def __init__(self, lifetime: float, most: int = 5) -> None:
         self._lifetime = lifetime
-        self._values: collections.deque[tuple[float, float]] = collections.deque(maxlen=5)
+        self._values: collections.deque[tuple[float, float]] = collections.deque(maxlen=most)
 
     def add(self, value: float) -> None:
         self._values.append((time.monotonic() + self._lifetime, value))
@@ -37,16 +39,30 @@ class Recent:
         return statistics.median_low([guess, *self.values()])
 
 
+class Slowdown(Recent):
+    """Real work's time over a trial's: more on a busy machine or in short batches, less with many cores."""
+
+    def __init__(self) -> None:
+        super().__init__(5)
+        self._real = self._expected = 0.0
+
+    def note(self, real: float, expected: float) -> None:
+        self._real += real
+        self._expected += expected
+        if self._expected > _TELLING_SECONDS:
+            self.add(self._real / self._expected)
+            self._real = self._expected = 0.0
+
+
 class Link:
     """One direction between two processes. Report each batch to `delivered`, in order and from one thread."""
 
     def __init__(self) -> None:
         self.rate = ASSUMED_RATE  # In stored bytes a second.
-        # The real work's time over a trial's: more on a busy machine, less with many cores.
-        self.pack_factor = Recent(5)
-        self.unpack_factors: dict[str, Recent] = collections.defaultdict(lambda: Recent(5))
+        self.pack_factor = Slowdown()
+        self.unpack_factors: dict[str, Slowdown] = collections.defaultdict(Slowdown)
         self._rates = Recent(30)
-        self._kernel_rates = Recent(30)
+        self._kernel_rates = Recent(30, most=24)
         self._last_arrival = 0.0
         self._bytes, self._seconds, self._kept_busy = 0, 0.0, True
 
@@ -69,9 +85,12 @@ class Link:
         self._time(size, sent, arrived)
         if over and size >= 2 * _LEAST_BYTES:
             info = over.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-            self._kernel_rates.add(_TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))[0])
-        # The kernel's figure is of a short while, so it only mends a gross error.
-        self.rate = max(self.rate, self._kernel_rates.median(0) / 2)
+            flags, rate = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+            if size >= _PAST_ANY_BURST or not flags & 1:
+                self._kernel_rates.add(rate)
+        # Its figures are of short whiles, and a busy machine lowers many. So a floor lies near their top.
+        if len(rates := self._kernel_rates.values()) >= 3:
+            self.rate = max(self.rate, 0.8 * sorted(rates)[len(rates) * 3 // 4 - 1])
 
     def _time(self, size: int, sent: float, arrived: float) -> None:
         queued = sent < self._last_arrival

@@ -1,7 +1,7 @@
 """One run of bytes over one of Dask's comms, in batches.
 
 The sender reads and packs a batch while earlier ones cross the link, and the receiver unpacks one while later
-ones arrive. It answers each once that has landed, which bounds the memory at both ends and times the link.
+ones arrive. It answers for those that have landed, which bounds the memory at both ends and times the link.
 Either side may send an error in place of its next message.
 """
 
@@ -11,6 +11,7 @@ import concurrent.futures
 import contextlib
 import errno
 import functools
+import struct
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator
 from typing import Any, TypeVar
@@ -39,6 +40,12 @@ _WINDOW = 4
 _WINDOW_BYTES = 2 << 20
 
 _JUMPS_THE_QUEUE = 64 << 10
+_NEEDS_NO_THREAD = 256 << 10  # So much unpacks in about the time that waking one takes.
+
+# Dask takes long to weigh a message of many fields, so those of each batch are plain bytes.
+_HEADER = struct.Struct("<16sQQQ")  # The codec, the plain size, the stored size and the checksum.
+_ANSWER = struct.Struct("<dd")  # The seconds since the batch arrived, and those of unpacking it.
+_ANSWERS_GATHER = 0.001  # Seconds.
 
 # It starts no thread until it is used, and its work is in native code that releases the GIL.
 _threads = concurrent.futures.ThreadPoolExecutor(32, "mf-transfer")
@@ -103,13 +110,13 @@ async def borrowed(pool: ConnectionPool, address: str) -> AsyncIterator[Comm]:
         pool.reuse(address, comm)
 
 
-async def read(comm: Comm) -> dict[str, Any]:
+async def read(comm: Comm) -> Any:
     """Return the next message, or raise the error that came in its place."""
     # A comm aborts when its read is cancelled, and could then not carry the error that caused that.
     reading = asyncio.ensure_future(comm.read())
     reading.add_done_callback(lambda _: reading.cancelled() or reading.exception())
-    message: dict[str, Any] = await asyncio.shield(reading)
-    if message.get("status") in ("error", "uncaught-error"):
+    message = await asyncio.shield(reading)
+    if isinstance(message, dict) and message.get("status") in ("error", "uncaught-error"):
         _, error, traceback = clean_exception(**message)
         raise (error or OSError(message["exception_text"])).with_traceback(traceback)
     return message
@@ -123,13 +130,16 @@ async def send(
     unanswered: collections.deque[tuple[Batch, Chooser, float]] = collections.deque()
     answered = asyncio.Event()
 
+    async def wait_while(holds: Callable[[], bool]) -> None:
+        while holds():
+            answered.clear()
+            await answered.wait()
+
     async def write_batches(source: Source, chooser: Chooser) -> None:
         async with contextlib.aclosing(_packed(source, chooser, codec)) as packed:
             async for batch, packing in packed:
                 # Until the link is measured batches go uncompressed, so few go ahead.
-                while _is_full(unanswered) if peer.link.measured else len(unanswered) >= 2:
-                    answered.clear()
-                    await answered.wait()
+                await wait_while(lambda: _is_full(unanswered) if peer.link.measured else len(unanswered) >= 2)
                 unanswered.append((batch, chooser, start := time.perf_counter()))
                 await _write_batch(comm, batch)
                 chooser.packed(batch, packing + time.perf_counter() - start)
@@ -139,17 +149,20 @@ async def send(
             for position, source in enumerate(sources):
                 trials = _trials(position, source.layout.dtype, source.layout.shape[1:], source.layout.width)
                 await write_batches(source, Chooser(peer.link, trials, codec, to_device=to_device))
+            # The next run has a connection of its own, and would share the link with what is still queued.
+            await wait_while(lambda: len(unanswered) > 1)
 
     async def read_answers() -> None:
         left = size
         while left:
-            answer = await read(comm)
-            batch, chooser, sent = unanswered.popleft()
+            answers, now = await read(comm), time.perf_counter()
             over = comm.stream.socket if isinstance(comm, TCP) and comm.stream else None
-            peer.link.delivered(len(batch.stored), sent, time.perf_counter() - answer["held"], over)
-            chooser.unpacked(batch, answer["unpacking"])
-            stats.count(batch)
-            left -= batch.size
+            for held, unpacking in _ANSWER.iter_unpack(answers):
+                batch, chooser, sent = unanswered.popleft()
+                peer.link.delivered(len(batch.stored), sent, now - held, over)
+                chooser.unpacked(batch, unpacking)
+                stats.count(batch)
+                left -= batch.size
             answered.set()
 
     await together(write_all(), read_answers())
@@ -191,26 +204,26 @@ async def _packed(source: Source, chooser: Chooser, codec: str) -> AsyncGenerato
 async def receive(comm: Comm, rooms: list[Room], sender: str, codec: str, stats: Stats) -> None:
     """Fill each of `rooms` with the bytes of one source of `send`. `sender` is its name in errors."""
     arrived: asyncio.Queue[tuple[Batch, Room, int, float]] = asyncio.Queue()
+    left = sum(map(len, rooms))
+    landed: list[tuple[float, float]] = []  # When each unanswered batch arrived, and how long it unpacked.
+    has_landed = asyncio.Event()
 
     async def read_batches() -> None:
         for into in rooms:
             done = 0
             while done < len(into):
-                header = await read(comm)
-                room = into[done : done + header["size"]]
-                if not 0 < header["size"] == len(room) or header["stored"] > 2 * len(room) + 4096:
-                    raise FrameError(errno.EBADMSG, f"a batch from {sender} has a damaged header")
-                arrived.put_nowait((await _read_batch(comm, header, room), room, done, time.perf_counter()))
-                done += len(room)
+                batch, room = await _read_batch(comm, into[done:], sender)
+                arrived.put_nowait((batch, room, done, time.perf_counter()))
+                done += batch.size
 
     async def land_batches() -> None:
-        left = sum(map(len, rooms))
+        nonlocal left
         while left:
             batch, room, at, arrival = await arrived.get()
             start = time.perf_counter()
             try:
-                if batch.lies_in(room):
-                    batches.unpack(batch, room)
+                if batch.lies_in(room) or (batch.size <= _NEEDS_NO_THREAD and isinstance(room, np.ndarray)):
+                    batches.unpack(batch, room, threads=1)
                 else:
                     await in_thread(functools.partial(batches.unpack, batch, room, on_device=codec == "842"))
             except FrameError as error:
@@ -220,11 +233,22 @@ async def receive(comm: Comm, rooms: list[Room], sender: str, codec: str, stats:
                     f"{error.strerror}; check the network and the memory of both machines",
                 ) from None
             stats.count(batch)
-            now = time.perf_counter()
-            await comm.write({"held": now - arrival, "unpacking": now - start})
             left -= batch.size
+            landed.append((arrival, time.perf_counter() - start))
+            has_landed.set()
 
-    await together(read_batches(), land_batches())
+    async def answer() -> None:
+        while left or landed:
+            await has_landed.wait()
+            if left:
+                await asyncio.sleep(_ANSWERS_GATHER)
+            now = time.perf_counter()
+            answers = b"".join(_ANSWER.pack(now - arrival, unpacking) for arrival, unpacking in landed)
+            landed.clear()
+            has_landed.clear()
+            await comm.write(answers)
+
+    await together(read_batches(), land_batches(), answer())
 
 
 # A comm reads each message into memory of its own. So over TCP and TLS the stored bytes follow the message on
@@ -232,23 +256,26 @@ async def receive(comm: Comm, rooms: list[Room], sender: str, codec: str, stats:
 
 
 async def _write_batch(comm: Comm, batch: Batch) -> None:
-    header = {"codec": batch.codec, "size": batch.size, "stored": len(batch.stored), "sum": batch.checksum}
+    await comm.write(_HEADER.pack(batch.codec.encode(), batch.size, len(batch.stored), batch.checksum))
     if not isinstance(comm, TCP):
-        await comm.write({**header, "bytes": bytes(batch.stored)})
+        await comm.write(bytes(batch.stored))
         return
-    await comm.write(header)
     with _stream_of(comm) as stream:
         stream.write(batch.stored)
 
 
-async def _read_batch(comm: Comm, header: dict[str, Any], room: Room) -> Batch:
+async def _read_batch(comm: Comm, unfilled: Room, sender: str) -> tuple[Batch, Room]:
+    """Return the next batch, and the start of `unfilled` that it is for."""
+    name, size, stored_size, checksum = _HEADER.unpack(await read(comm))
+    codec, room = name.rstrip(b"\0").decode("latin-1"), unfilled[:size]
+    if not 0 < size == len(room) or stored_size > 2 * size + 4096 or (codec == NONE and stored_size != size):
+        raise FrameError(errno.EBADMSG, f"a batch from {sender} has a damaged header")
     if not isinstance(comm, TCP):
-        return Batch(header["codec"], header["size"], memoryview(header["bytes"]), header["sum"])
-    if not (header["codec"] == NONE and isinstance(room, np.ndarray)):
-        room = np.empty(header["stored"], np.uint8)
+        return Batch(codec, size, memoryview(await read(comm)), checksum), room
+    stored = room if codec == NONE and isinstance(room, np.ndarray) else np.empty(stored_size, np.uint8)
     with _stream_of(comm) as stream:
-        await stream.read_into(room.data)
-    return Batch(header["codec"], header["size"], room.data, header["sum"])
+        await stream.read_into(stored.data)
+    return Batch(codec, size, stored.data, checksum), room
 
 
 @contextlib.contextmanager

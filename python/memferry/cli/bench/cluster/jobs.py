@@ -1,5 +1,6 @@
 """The four workloads, and the client's memory. It runs in the bench's client."""
 
+import functools
 import importlib.util
 import re
 from pathlib import Path
@@ -20,7 +21,7 @@ def measure(trial: Trial, name: str, size: int) -> list[Row]:
     if not (devices("cl") and importlib.util.find_spec("pyopencl")):
         raise NotMeasured("the workloads", "they need pyopencl and an OpenCL device")
     workload, rivals = importlib.import_module(f"memferry.cluster.workloads.{name}"), trial.rivals
-    inputs = workload.make(size)
+    inputs = _inputs(workload, size)
 
     def is_right(result: Array) -> bool:
         workload.check(result, *inputs)
@@ -40,6 +41,11 @@ def measure(trial: Trial, name: str, size: int) -> list[Row]:
     for who in ("memferry", "uncompressed"):
         rows.append(trial.row(who, "MB on the link", [run.wire_bytes / 1e6 for run in runs[who]]))
     return rows
+
+
+@functools.cache
+def _inputs(workload: Any, size: int) -> Any:
+    return workload.make(size)
 
 
 def client_memory(trial: Trial, size: int, folder: str) -> list[Row]:
