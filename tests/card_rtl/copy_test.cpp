@@ -214,6 +214,34 @@ TEST_F(CardRtl, NothingReachesAWithdrawnPageAfterAFence) {
   }
 }
 
+TEST(CardRtlFence, ADescriptorOnItsWayDoesNotRunForTheFunctionsNextOwner) {
+  Testbench bench({.link = {.read_ns = 4000}}, 0, 1);
+  const Bytes memory = bench.memory;
+  auto& before = bench.start_open(1);
+  bench.submit(before, descriptor(MFC_OP_FILL, 0, 0, 64));
+  bench.card->run(20);
+  bench.stop(before);
+  const auto& after = bench.start_open(1);
+  EXPECT_FALSE(bench.card->run(5000));
+  EXPECT_TRUE(bench.memory == memory && after.statuses.empty());
+}
+
+// The copy's turns end in the middle of a host page.
+TEST(CardRtlFence, AHostEntryIsNotKeptAcrossOneInAnyCycle) {
+  Testbench bench({}, 4 * kHostPage, 1);
+  auto& function = bench.start_open(1);
+  for (unsigned delay = 0; delay < 60; ++delay) {
+    for (unsigned page = 0; page < 4; ++page) bench.map_host(function, page, page, kBoth);
+    bench.on_data = nullptr;
+    bench.submit(function, descriptor(MFC_OP_FROM_CARD, kHostPage / 2, 0, 3 * kHostPage));
+    bench.card->run(delay);
+    for (unsigned page = 0; page < 4; ++page) bench.map_host(function, page, page, kNone);
+    bench.fence();
+    bench.on_data = [&](std::size_t at, std::size_t /*bytes*/) { ADD_FAILURE() << delay << ": " << at; };
+    bench.drain(function);
+  }
+}
+
 TEST_F(CardRtl, ThePhysicalFunctionScrubsAFrameForItsNextOwner) {
   bench.map_card(0, 0, 1, kWrite);
   EXPECT_EQ(bench.execute(bench.start(0, 0, 0, 0), descriptor(MFC_OP_FILL, 0, 0, kPageBytes)), MFC_STATUS_OK);
@@ -243,7 +271,7 @@ TEST(CardRtlFunctions, AllOfThemRunAtOnceInSpacesOfTheirOwn) {
     for (unsigned part = 0; part < 2; ++part) {
       const std::size_t at = (id * 2 + part) * 1024;
       bench.queue(function,
-                  descriptor(MFC_OP_FILL, 7 * kPageBytes + at, id % 256 * 0x0101010101010101, 1000));
+                  descriptor(MFC_OP_FILL, 7 * kPageBytes + at, id % 256 * 0x0101010101010101U, 1000));
       std::memset(&expected[id % 2 * kPageBytes + at], static_cast<int>(id), 1000);
     }
   }
