@@ -100,7 +100,7 @@ struct OnlyConsumer {
 
 /// The same for a producer, who shows when it is in a call. Only a heavy fence makes is_taken() current.
 template <class Policy>
-class alignas(kApart) OnlyProducer : public OnlyConsumer {
+class alignas(kApart) OnlyProducer {
  public:
   bool try_take() noexcept {
     fences_ ? taken_.store(1) : taken_.store(1, std::memory_order_relaxed);
@@ -108,6 +108,8 @@ class alignas(kApart) OnlyProducer : public OnlyConsumer {
     return true;
   }
   bool take(Deadline /*deadline*/, auto /*is_pointless*/) noexcept { return try_take(); }
+  static void lend() noexcept {}
+  static void end_loan() noexcept {}
   static void interrupt() noexcept {}
   void give_back() noexcept { taken_.store(0, std::memory_order_release); }
   [[nodiscard]] bool is_taken() const noexcept { return taken_.load() != 0; }
