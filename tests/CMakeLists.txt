@@ -1,15 +1,20 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# The tests' own code need not be fast, and compiles in a third of the time.
+add_compile_options(-O0)
+# The same for all, or they could not share a precompiled header.
+add_compile_definitions(TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+link_libraries(PkgConfig::dependencies)
+
 # The engines' conformance suite, which two programs run.
 set(conformance_sources ${CMAKE_CURRENT_SOURCE_DIR}/move/conformance.cpp ${CMAKE_CURRENT_SOURCE_DIR}/move/stand_ins.cpp)
 add_library(test_conformance OBJECT ${conformance_sources})
 target_include_directories(test_conformance PUBLIC . ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(test_conformance PUBLIC memferry PkgConfig::dependencies GTest::gtest_main)
-target_compile_options(test_conformance PUBLIC $<$<CONFIG:Release>:-O1>)
+target_link_libraries(test_conformance PUBLIC memferry GTest::gtest_main)
 
 # One program a layer, from every .cpp in its folder.
-set(layers base topology memory codec move cache tasks flow)
+set(layers base topology memory codec move cache tasks flow c)
 if(NOT MEMFERRY_SANITIZE)
   # A sanitizer takes over malloc itself.
   list(APPEND layers malloc)
@@ -23,10 +28,7 @@ foreach(layer ${layers})
   add_executable(test_${layer} ${sources})
   unite_by_folder(test_${layer} ${sources})
   target_include_directories(test_${layer} PRIVATE . ${PROJECT_SOURCE_DIR}/src)
-  target_compile_definitions(test_${layer} PRIVATE TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
-  target_link_libraries(test_${layer} PRIVATE memferry PkgConfig::dependencies GTest::gtest_main)
-  # The tests' own code need not be fast, and compiles in half the time.
-  target_compile_options(test_${layer} PRIVATE $<$<CONFIG:Release>:-O1>)
+  target_link_libraries(test_${layer} PRIVATE memferry GTest::gtest_main)
   gtest_discover_tests(test_${layer} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endforeach()
 target_link_libraries(test_move PRIVATE test_conformance)
@@ -45,8 +47,15 @@ if(NOT MEMFERRY_SANITIZE)
   set_target_properties(test_graph_model PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
   target_include_directories(test_graph_model PRIVATE flow/model . ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(test_graph_model PRIVATE memferry GTest::gtest_main)
-  target_compile_options(test_graph_model PRIVATE $<$<CONFIG:Release>:-O1>)
   gtest_discover_tests(test_graph_model DISCOVERY_MODE PRE_TEST)
+endif()
+
+# Races in the headers' templates show only at speed, and the model checker's time is its own.
+if(NOT MEMFERRY_SANITIZE)
+  set(optimized test_flow test_graph_model)
+  foreach(program ${optimized})
+    target_compile_options(${program} PRIVATE -O1)
+  endforeach()
 endif()
 
 # These need several nodes and an NVDIMM, so all of them run in one boot of an emulated x86-64 machine.
@@ -54,8 +63,7 @@ file(GLOB sources CONFIGURE_DEPENDS guest/*.cpp)
 add_executable(test_guest ${only_on_request} ${sources})
 unite_by_folder(test_guest ${sources})
 target_include_directories(test_guest PRIVATE . ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(test_guest PRIVATE memferry::malloc PkgConfig::dependencies GTest::gtest_main)
-target_compile_options(test_guest PRIVATE $<$<CONFIG:Release>:-O1>)
+target_link_libraries(test_guest PRIVATE memferry::malloc GTest::gtest_main)
 if(NOT MEMFERRY_SANITIZE AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   add_test(NAME guest COMMAND ${PROJECT_SOURCE_DIR}/scripts/guest.sh $<TARGET_FILE:test_guest>)
   # The first run also downloads a kernel.

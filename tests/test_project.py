@@ -66,7 +66,7 @@ def test_a_pages_python_runs_from_top_to_bottom(page, folder):
 
 
 @pytest.mark.skipif(not Path(sys.prefix, "include/memferry").exists(), reason="needs `make setup`")
-def test_a_cpp_program_builds_against_the_installed_files(folder):
+def test_c_and_cpp_programs_build_against_the_installed_files(folder):
     def run(*command, **env):
         return subprocess.run(
             command, cwd=folder, env={**os.environ, **env}, check=True, stdout=subprocess.PIPE
@@ -75,6 +75,8 @@ def test_a_cpp_program_builds_against_the_installed_files(folder):
     flags = run("pkg-config", "--cflags", "--libs", "memferry", PKG_CONFIG_PATH=f"{sys.prefix}/lib/pkgconfig")
     run("c++", "-std=c++20", ROOT / "examples/sum_file.cpp", *flags.split(), "-o", "by_pkg_config")
     run("cmake", "-G", "Ninja", ROOT / "examples", f"-DCMAKE_PREFIX_PATH={sys.prefix}")
-    run("ninja", "sum_file")
+    run("cc", "-std=c99", "-Wall", "-Wextra", "-pedantic-errors", ROOT / "examples/sum_file.c", *flags.split())
+    run("ninja", "sum_file", "sum_file_c")
     (folder / "numbers").write_bytes((7).to_bytes(8, sys.byteorder) * 1000)
-    assert run("./by_pkg_config", "numbers") == run("./sum_file", "numbers") == b"7000\n"
+    for program in ("by_pkg_config", "a.out", "sum_file", "sum_file_c"):
+        assert run(f"./{program}", "numbers") == b"7000\n"

@@ -8,8 +8,6 @@ unite_by_folder(test_card_rtl ${sources})
 # The kernel's words would reach the other files.
 set_source_files_properties(driver_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(test_card_rtl PRIVATE card_driver memferry_card_sim GTest::gtest_main)
-# Most of their time is in the simulator.
-target_compile_options(test_card_rtl PRIVATE -O0)
 gtest_discover_tests(test_card_rtl DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
 if(NOT MEMFERRY_SANITIZE)

@@ -9,6 +9,5 @@ set_target_properties(stand_in_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
 set_target_properties(stand_in_nvrtc PROPERTIES OUTPUT_NAME nvrtc SOVERSION 12)
 foreach(target stand_in_tools stand_in_cuda)
   target_include_directories(${target} SYSTEM PRIVATE ${cuda_headers})
-  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
 endforeach()
 add_dependencies(stand_in_cuda stand_in_nvml stand_in_nvrtc)
