@@ -71,4 +71,13 @@ add_peer(TBB TBB::tbb channel)
 # GCC 12 warns of the null token that ConcurrentQueue would have without memory.
 target_compile_options(bench_channel PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overflow>)
 
+# The model charges for the basic blocks of the workloads' kernels, and for no others.
+target_sources(bench_vlink PRIVATE vlink/counted_workloads.cpp)
+set_source_files_properties(vlink/counted_workloads.cpp PROPERTIES
+  COMPILE_OPTIONS "-O2;-fsanitize-coverage=trace-pc" SKIP_UNITY_BUILD_INCLUSION ON)
+target_sources(bench_vlink PRIVATE vlink/hardware.cpp)
+set_source_files_properties(vlink.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_UNITY_BUILD_INCLUSION ON)
+target_include_directories(bench_vlink PRIVATE .)
+target_link_libraries(bench_vlink PRIVATE memferry::vlink)
+
 target_link_libraries(bench_card_cpu PRIVATE PkgConfig::dependencies)

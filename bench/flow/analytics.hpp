@@ -31,6 +31,9 @@ inline void search(Workload& work, Size size) {
   work.set_count(size.of(24'000));
   work.chain({work.add_source(0, work.count, [](Message&) {}),
               work.add({.name = "find", .replicas = size.replicas}, find), work.add_sum(0)});
+  work.stages[1].uses = [](const Message& chunk, Footprint& data) {
+    data.reads(text, chunk.id % kChunks * kChunk, kChunk);
+  };
 }
 
 /// A random undirected graph in which low vertices have many more edges. Each list is sorted.
@@ -54,6 +57,10 @@ class Network {
 
   [[nodiscard]] std::size_t size() const noexcept { return lists_.size(); }
   [[nodiscard]] std::span<const std::uint32_t> operator[](std::size_t vertex) const { return lists_[vertex]; }
+
+  void read(std::size_t vertex, Footprint& data) const {
+    data.reads(lists_[vertex], 0, lists_[vertex].size());
+  }
 
   static const Network& large() {
     static const Network network(1 << 15, 8);
@@ -91,6 +98,11 @@ inline void tc(Workload& work, Size size) {
   work.set_count(size.of(network.size()));
   work.chain({add_vertices(work, network), work.add_map("find higher", 1, find_higher),
               work.add_map("intersect", size.replicas, intersect), work.add_sum()});
+  work.stages[1].uses = [&network](const Message& it, Footprint& data) { network.read(it.words[1], data); };
+  work.stages[2].uses = [&network](const Message& it, Footprint& data) {
+    network.read(it.words[1], data);
+    for (const std::uint32_t higher : network[it.words[1]].subspan(it.words[2])) network.read(higher, data);
+  };
 }
 
 /// Replicas add each vertex's edges to the degrees of its neighbours.
@@ -105,6 +117,10 @@ inline void dc(Workload& work, Size size) {
   work.set_count(size.of(4 * network.size()));
   work.chain({add_vertices(work, network),
               work.add({.name = "count", .outputs = 0, .replicas = size.replicas}, count)});
+  work.stages[1].uses = [&network, degrees](const Message& it, Footprint& data) {
+    network.read(it.words[1], data);
+    for (const std::uint32_t to : network[it.words[1]]) data.writes(*degrees, to);
+  };
   work.answer = [degrees] {
     return std::accumulate(degrees->begin(), degrees->end(), std::uint64_t{0},
                            [](std::uint64_t sum, const auto& degree) { return sum * 31 + degree; });
@@ -153,6 +169,11 @@ inline void bc(Workload& work, Size size) {
   };
   work.chain({add_vertices(work, network), work.add_map("explore", size.replicas, explore),
               work.add({.name = "add up", .outputs = 0}, add_up)});
+  work.stages[1].uses = [rows](const Message& it, Footprint& data) {
+    for (std::size_t vertex = 0; vertex < kBcVertices; ++vertex) network.read(vertex, data);
+    data.writes(*rows, it.id);
+  };
+  work.stages[2].uses = [rows](const Message& it, Footprint& data) { data.reads(*rows, it.id); };
   work.answer = [centrality] {
     return std::accumulate(centrality->begin(), centrality->end(), std::uint64_t{0},
                            [](std::uint64_t sum, std::uint64_t each) { return sum * 31 + each; });

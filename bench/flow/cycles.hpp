@@ -2,6 +2,7 @@
 #pragma once
 
 #include <numeric>
+#include <utility>
 
 #include "flow/workload.hpp"
 #include "memferry/base/error.hpp"
@@ -162,6 +163,13 @@ inline void bitonic(Workload& work, Size size) {
         }
       });
   work.stages[worker].firings = tasks;
+  work.stages[worker].uses = [&keys = sort->keys](const Message& task, Footprint& data) {
+    const std::uint64_t gap = task.words[1], low = task.words[2] + (task.words[2] & ~(gap - 1));
+    for (const std::uint64_t first : {low, low + std::max(gap, +kPairs)}) {
+      data.reads(keys, first, kPairs);
+      data.writes(keys, first, kPairs);
+    }
+  };
   work.chain({master, worker, master});
   work.answer = [sort] {
     if (!std::ranges::is_sorted(sort->keys)) throw memferry::Error::invalid("bitonic did not sort its keys");

@@ -36,6 +36,7 @@ inline void outcast(Workload& work, Size size) {
   };
   work.chain({work.add_source(0, work.count, [](Message& it) { it.words[0] = scramble_times(it.id, 8); }),
               work.add({.name = "consume", .outputs = 0, .replicas = size.replicas}, consume)});
+  work.stages.back().uses = [results](const Message& it, Footprint& data) { data.writes(*results, it.id); };
   work.answer = [results] { return std::accumulate(results->begin(), results->end(), std::uint64_t{0}); };
 }
 
@@ -66,6 +67,10 @@ inline void pipeline(Workload& work, Size size) {
       {work.add_source(0, work.count, make_packet),
        work.add_map("checksum", size.replicas, [](Message& packet) { packet.words[0] = checksum(packet); }),
        work.add_map("route", size.replicas, route), work.add_sum()});
+  work.stages[2].uses = [table](const Message& packet, Footprint& data) {
+    data.reads(table, packet.words[1] >> 48);
+    data.reads(table, table[packet.words[1] >> 48] ^ (packet.words[1] >> 32 & 0xFFFF));
+  };
 }
 
 /// Packets are parted by protocol, and each kind is checked against rules of its own.
@@ -133,6 +138,11 @@ inline void chasing(Workload& work, Size size) {
       work.add({.name = "filter", .replicas = size.replicas},
                [chase](Message* it) { return chase(*it), Sent{it->words[0] % 4 == 0}; })};
   for (int stage = 0; stage < 4; ++stage) stages.push_back(work.add_map("chase", 0, chase));
+  for (const std::size_t stage : std::span(stages).subspan(1)) {
+    work.stages[stage].uses = [](const Message& it, Footprint& data) {
+      for (std::uint64_t hop = 0, at = it.words[0]; hop < 64; ++hop, at = links[at]) data.reads(links, at);
+    };
+  }
   stages.push_back(work.add_sum(0));
   work.chain(stages);
 }

@@ -40,6 +40,25 @@ class Code {
   virtual Sent more(Message* messages) noexcept = 0;
 };
 
+/// Hears which data a kernel uses, for a machine model that cannot see the kernel's own loads and stores.
+class Footprint {
+ public:
+  virtual ~Footprint() = default;
+
+  template <class Array>
+  void reads(const Array& array, std::size_t first, std::size_t count = 1) {
+    touch(std::as_bytes(std::span(array)), first * sizeof array[0], count * sizeof array[0], false);
+  }
+  template <class Array>
+  void writes(const Array& array, std::size_t first, std::size_t count = 1) {
+    touch(std::as_bytes(std::span(array)), first * sizeof array[0], count * sizeof array[0], true);
+  }
+
+ private:
+  virtual void touch(std::span<const std::byte> array, std::size_t offset, std::size_t bytes,
+                     bool writes) = 0;
+};
+
 struct Stage {
   const char* name;
   unsigned inputs = 1, outputs = 1;
@@ -50,6 +69,9 @@ struct Stage {
   /// How often a stage of a cycle fires, all replicas together, for runtimes that cannot tell its end.
   std::optional<std::uint64_t> firings;
   std::shared_ptr<Code> code;
+
+  /// What the code will use for a message, apart from its own state. Only a model asks.
+  std::function<void(const Message&, Footprint&)> uses;
 
   [[nodiscard]] unsigned copies() const noexcept { return std::max(replicas, 1U); }
 };

@@ -50,6 +50,9 @@ struct ChannelPolicy {
   /// Each look at what the other side writes takes that cache line from it.
   static void stand_back(std::uint64_t messages) noexcept;
 
+  /// How many pauses that is.
+  [[nodiscard]] static unsigned pauses_for(std::uint64_t messages) noexcept;
+
   /// The streak of a wait for a turn, which another core is about to give back. Even a task spins for that.
   static constexpr std::uint64_t kContended = UINT64_MAX;
 

@@ -23,6 +23,9 @@ class Executor {
 
   virtual ~Executor() = default;
 
+  /// Hears of a graph before any of it runs, and may refuse it by throwing.
+  virtual void prepare(const GraphShape& /*shape*/) {}
+
   /// Starts `work` on a stack of its own, preferably on `core`. `work` does not throw.
   /// If that turns out to be impossible, destroying `work` uncalled fails the run.
   [[nodiscard]] virtual std::unique_ptr<Worker> start(std::function<void()> work, unsigned core) = 0;

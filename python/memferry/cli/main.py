@@ -239,6 +239,15 @@ def bench(
     only: Annotated[
         str, typer.Option(metavar="REGEX", help="Show only these cases. The cluster bench runs no others.")
     ] = "",
+    machine: Annotated[Path | None, typer.Option(help="For vlink: a file of the model's settings.")] = None,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="NAME=VALUE", help="For vlink: a setting. Several values make a sweep."
+        ),
+    ] = None,
+    queue: Annotated[list[str] | None, typer.Option(help="For vlink: run only this kind of queue.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="For vlink: write each message for Perfetto.")] = None,
 ) -> None:
     """Time memferry beside its peers."""
     from memferry.cli import bench
@@ -251,7 +260,11 @@ def bench(
         re.compile(only)
     except re.error as error:
         raise typer.BadParameter(str(error), param_hint="--only") from None
-    bench.run(names or bench.NAMES, bench.Settings(data, scale, rounds, only), as_json=as_json, plot=plot)
+    model = bench.ModelOptions(machine, tuple(changes or ()), tuple(queue or ()), trace)
+    if model != bench.ModelOptions() and names != ["vlink"]:
+        raise typer.BadParameter("--machine, --set, --queue and --trace are for `bench vlink` alone")
+    settings = bench.Settings(data, scale, rounds, only, model)
+    bench.run(names or bench.NAMES, settings, as_json=as_json, plot=plot)
 
 
 @app.command()

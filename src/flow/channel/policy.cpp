@@ -51,8 +51,7 @@ Clock::duration switch_time() noexcept {
 bool spinning_is_harmful() noexcept { return shares_core || has_thread_parker(); }
 
 unsigned pause_for(std::uint64_t messages) noexcept {
-  const unsigned most = messages == ChannelPolicy::kContended ? kQuickPauses : kMostPauses;
-  const auto count = static_cast<unsigned>(std::clamp<std::uint64_t>(messages / 4, 1, most));
+  const unsigned count = ChannelPolicy::pauses_for(messages);
   for (unsigned done = 0; done < count; ++done) relax();
   return count;
 }
@@ -73,6 +72,11 @@ void ChannelPolicy::heavy_fence() noexcept {
 }
 
 const Place& ChannelPolicy::local_place() noexcept { return Machine::current().find("local"); }
+
+unsigned ChannelPolicy::pauses_for(std::uint64_t messages) noexcept {
+  const unsigned most = messages == kContended ? kQuickPauses : kMostPauses;
+  return static_cast<unsigned>(std::clamp<std::uint64_t>(messages / 4, 1, most));
+}
 
 void ChannelPolicy::stand_back(std::uint64_t messages) noexcept {
   if (!spinning_is_harmful()) pause_for(messages);

@@ -9,8 +9,8 @@ namespace {
 constexpr Duration kLongestOnTrial{800}, kLongestOnTrialInCycle{1'000'000};
 
 std::vector<Partitioner::Share> checked_shares(const Partitioner& partitioner, const Plan& plan,
-                                               unsigned cores) {
-  std::vector<Partitioner::Share> shares = partitioner.partition(plan.shape(), cores);
+                                               const GraphShape& shape, unsigned cores) {
+  std::vector<Partitioner::Share> shares = partitioner.partition(shape, cores);
   const auto fits = [cores](const Partitioner::Share& share, const Plan::Node& node) {
     return share.cores.size() == node.replicas && std::ranges::max(share.cores) < cores;
   };
@@ -43,7 +43,9 @@ Run::Run(const Blueprint& blueprint, const RunOptions& options, Executor& on)
       pieces_(plan_.pieces) {
   const Partitioner& partitioner =
       options.partitioner != nullptr ? *options.partitioner : Partitioner::standard();
-  const auto shares = checked_shares(partitioner, plan_, executor.cores());
+  const GraphShape shape = plan_.shape();
+  const auto shares = checked_shares(partitioner, plan_, shape, executor.cores());
+  executor.prepare(shape);
   make_scopes();
   for (const Plan::Node& node : plan_.nodes) {
     node.definition->used = true;

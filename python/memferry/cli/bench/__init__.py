@@ -12,9 +12,9 @@ from pathlib import Path
 
 from memferry.cli import display
 from memferry.cli.bench import chart, report
-from memferry.cli.bench.race import Case, Row, Settings
+from memferry.cli.bench.race import Case, ModelOptions, Row, Settings
 
-__all__ = ["NAMES", "Settings", "demo", "run"]
+__all__ = ["NAMES", "ModelOptions", "Settings", "demo", "run"]
 
 NAMES = (
     "query",
@@ -36,6 +36,7 @@ NAMES = (
     "placement",
     "cluster",
     "card",
+    "vlink",
 )
 # More cases of a bench, which need none of its set-up.
 _ANNEXES = {"cluster": "cluster.opencl"}

@@ -20,12 +20,23 @@ from memferry import _core
 Answer = Sequence[object] | None
 
 
+@dataclasses.dataclass(frozen=True)
+class ModelOptions:
+    """What the vlink bench simulates, where that is not its usual."""
+
+    machine: Path | None = None
+    changes: tuple[str, ...] = ()
+    queues: tuple[str, ...] = ()
+    trace: Path | None = None
+
+
 @dataclasses.dataclass
 class Settings:
     data: Path
     scale: float
     rounds: int
     only: str = ""  # A regular expression that picks cases by name.
+    model: ModelOptions = dataclasses.field(default_factory=ModelOptions)
 
 
 @functools.cache
