@@ -7,7 +7,9 @@ import sys
 import psutil
 import pytest
 
+from memferry.cli.bench.cluster import model
 from memferry.cli.bench.network import Network
+from memferry.cli.bench.race import Row
 
 BENCH = [sys.executable, "-m", "memferry", "bench", "cluster", "--json"]
 
@@ -21,16 +23,26 @@ def shaped():
 
 
 def test_the_bench_runs_each_sort_of_case(shaped, folder):
-    only = "^(decimals to a worker|decimals from a worker), 100 M|^search on 1 worker, (un|100 M)|memory"
+    only = "^(decimals to a worker|decimals from a worker), 100 M|^search on 1 worker, (un|100 M)|^client"
     options = ["--only", only, "--data", folder, "--scale", "0.1", "--rounds", "1"]
     done = subprocess.run([*BENCH, *options], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     rows = {(row["case"], row["who"], row["unit"]): row for row in json.loads(done.stdout)}
-    assert len({case for case, _, _ in rows}) == 6
+    assert len({case for case, _, _ in rows}) == 7
     case = "decimals to a worker, 100 Mbit/s"
     assert {who for name, who, _ in rows if name == case} >= {"memferry", "Dask", "Dask, lz4", "limit"}
     assert rows[case, "Dask", "MB/s"]["value"] < 14  # The link holds it back.
     assert rows["search on 1 worker, 100 Mbit/s", "memferry", "s by the model"]["origin"] == "model"
+
+
+def test_the_model_scales_the_work_to_the_size_of_the_job():
+    measured = [
+        Row("cluster", f"query on 1 worker, {link}", "uncompressed", value, unit, 0)
+        for link, seconds, size in (("unshaped", 40, 10), ("slow", 0, 1))
+        for value, unit in ((seconds, "s"), (size, "MB on the link"))
+    ]
+    (predicted,) = model.rows(measured, {"unshaped": None, "slow": 1e6 * 1514 / 1448})
+    assert predicted.value == pytest.approx(model.seconds(link=8, work=4, parts=4))
 
 
 def test_hosts_have_no_way_out_and_this_one_gains_no_link(shaped):

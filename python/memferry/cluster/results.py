@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import os
 import threading
@@ -54,7 +55,7 @@ class Results:
         elif not self._keep:
             values = [await fetch(item, None) for item in range(len(report.layouts))]
             self._returned[part.index] = tuple(values) if report.is_tuple else values[0]
-        self._reports[part.index] = report
+        self._reports[part.index] = dataclasses.replace(report, enclosed=None)
 
     def outcome(self) -> Any:
         """Requires that every part has been taken, and that the files are closed."""

@@ -80,6 +80,8 @@ def _plans(settings: Settings) -> Iterator[_Plan]:
         arguments = {"size": times * scaled(32 << 20), "folder": str(settings.data)}
         case = f"client's memory, a file of {arguments['size']:,} bytes"
         yield _Plan(case, _LINKS[0], 1, "jobs.client_memory", arguments)
+    parts = max(4, round(20 * settings.scale))
+    yield _Plan("client's time for a part", _LINKS[0], 1, "jobs.client_time", {"parts": parts})
     for workers in (1, 2, 4):
         for link in _LINKS:
             if workers == 1:

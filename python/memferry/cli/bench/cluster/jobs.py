@@ -1,8 +1,9 @@
-"""The four workloads, and the client's memory. It runs in the bench's client."""
+"""The four workloads, and the client's time and memory. It runs in the bench's client."""
 
 import functools
 import importlib.util
 import re
+import time
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,18 @@ def measure(trial: Trial, name: str, size: int) -> list[Row]:
 @functools.cache
 def _inputs(workload: Any, size: int) -> Any:
     return workload.make(size)
+
+
+def client_time(trial: Trial, parts: int) -> list[Row]:
+    """Return the client's CPU time for each part of a job that has next to no bytes and no work."""
+    x, samples = np.arange(parts), []
+    for _ in range(trial.rounds):
+        start = time.process_time()
+        y = trial.rivals.cluster.run(Job(np.negative, x, parts=parts))
+        samples.append((time.process_time() - start) * 1e3 / parts)
+        if not np.array_equal(y, -x):
+            raise ValueError(f"cluster, {trial.case}: the answer is wrong")
+    return [trial.row("memferry", "cpu ms", samples)]
 
 
 def client_memory(trial: Trial, size: int, folder: str) -> list[Row]:

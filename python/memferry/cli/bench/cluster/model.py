@@ -32,7 +32,10 @@ def rows(measured: list[Row], rates: Mapping[str, float | None]) -> list[Row]:
         found = re.fullmatch(r"(\w+ on (\d+) workers?), (.*)", row.case)
         if not found or row.unit != "MB on the link" or not (rate := rates[found[3]]):
             continue
-        if work := values.get((f"{found[1]}, unshaped", row.who, "s")):
+        unshaped = f"{found[1]}, unshaped"
+        if work := values.get((unshaped, row.who, "s")):
+            # A slow link is given a smaller job.
+            work *= values[row.case, "uncompressed", row.unit] / values[unshaped, "uncompressed", row.unit]
             time = seconds(row.value * 8e6 / rate / _GOODPUT, work, PARTS_PER_WORKER * int(found[2]))
             predicted.append(
                 dataclasses.replace(row, value=time, unit="s by the model", spread=0, origin="model")
