@@ -56,7 +56,7 @@ def test_a_stream_reads_it_and_writes_back(arrays, options):
     with mf.stream(there, tile=3000, write_back=True, **options) as tiles:
         for position, tile in tiles.items():
             assert np.array_equal(tile[tiles.interior(position)], model[position])
-            tile += 1
+            tile[...] += 1
             model[position] += 1
     assert np.array_equal(np.concatenate(list(mf.stream(there, tile=4000))), model)
     assert tiles.stats.bytes_copied and not tiles.stats.bytes_decoded

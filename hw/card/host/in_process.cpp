@@ -25,7 +25,8 @@ class InProcess final : public card::Port, public mfcard, card_sim::Host {
     if (error == 0) return;
     mfcard_stop(this);
     if (complaint == nullptr) throw Error::system(-error, "cannot start the simulated card");
-    throw Error(ErrorKind::unavailable, complaint.load() + std::string(", so the file is left as it is"), -error);
+    throw Error(ErrorKind::unavailable, complaint.load() + std::string(", so the file is left as it is"),
+                -error);
   }
 
   ~InProcess() override {
