@@ -1,6 +1,8 @@
 // The waits expected here are worked out from the predictors' rules, not taken from a run.
 #include <gtest/gtest.h>
 
+#include <utility>
+
 #include "routers.hpp"
 
 namespace memferry::vlink {
@@ -22,9 +24,14 @@ class Backlog {
 
   /// Accepts `interval` cycles after the last acceptance.
   unsigned accept_after(unsigned interval) {
-    EXPECT_LE(now(), accepted_at_ + interval);
-    while (now() < accepted_at_ + interval) routers_.step();
+    idle_until(interval);
     return accept();
+  }
+
+  /// Rejects so that the next prediction finds `elapsed` cycles gone since the last acceptance.
+  unsigned reject_at(unsigned elapsed) {
+    idle_until(elapsed - kLag);
+    return reject();
   }
 
   /// The prediction is made in stage 2, this many cycles after the outcome.
@@ -32,6 +39,11 @@ class Backlog {
 
  private:
   [[nodiscard]] std::uint64_t now() const { return routers_.twin().cycle(); }
+
+  void idle_until(unsigned elapsed) {
+    EXPECT_LE(now(), accepted_at_ + elapsed);
+    while (now() < accepted_at_ + elapsed) routers_.step();
+  }
 
   unsigned answer(bool accepted) {
     const std::uint64_t start = now();
@@ -75,6 +87,59 @@ TEST(VlinkRtlPredictor, TunedScansAroundTheLastIntervalAndThenDoubles) {
   // The tries are delta apart, of which 8 cycles pass on the way, until 544 is past 400 + zeta.
   for (unsigned i = 0; i < 6; ++i) EXPECT_EQ(link.reject(), 32 - 8);
   EXPECT_EQ(link.reject(), 544 - 8);
+}
+
+TEST(VlinkRtlPredictor, PacedSlowsAfterFailuresAndHastensAfterSuccesses) {
+  Backlog link({.predictor = Predictor::paced});
+  EXPECT_EQ(link.accept(), 0);
+  // The pace doubles and gains a step, up to the interval.
+  for (const unsigned pace : {16, 48, 112, 240, 400}) {
+    EXPECT_EQ(link.reject(), 72);
+    EXPECT_EQ(link.accept_after(400) + Backlog::kLag, pace);
+  }
+  for (const unsigned pace : {349, 305, 266}) EXPECT_EQ(link.accept() + Backlog::kLag, pace);
+  EXPECT_EQ(link.accept_after(2 * 266 + 72) + Backlog::kLag, 232);
+  EXPECT_EQ(link.accept_after(2 * 232 + 73), 0);
+}
+
+TEST(VlinkRtlPredictor, PacedWaitsForASixteenthOfALongStall) {
+  Backlog link({.predictor = Predictor::paced});
+  link.accept();
+  EXPECT_EQ(link.reject_at(1100), 72);
+  EXPECT_EQ(link.reject_at(1600), 100);
+  // Elapsed time stops at 16 bits, rather than starting again.
+  EXPECT_EQ(link.reject_at(66'000), 0xffff / 16);
+}
+
+/// The time for 300 lines and the pushes that failed, with a consumer that needs `service` cycles for each.
+std::pair<std::uint64_t, std::uint64_t> feed(Predictor predictor, unsigned service) {
+  constexpr unsigned kRing = 4, kLines = 300, kRoundTrip = 28;
+  Router router({.predictor = predictor});
+  router.step({Packet{Op::open}});
+  router.step({Packet{.op = Op::enrol, .ring_lines = kRing}});
+  std::uint64_t reply_at = 0, busy_until = 0;
+  unsigned filled = 0, taken = 0;
+  bool accepted = false;
+  while (taken < kLines) {
+    const std::uint64_t now = router.cycle();
+    if (filled > taken && now >= busy_until) ++taken, busy_until = now + service;
+    RouterInputs inputs{Packet{Op::push}};
+    if (now == reply_at) inputs.outcome = Outcome{0, accepted};
+    if (!router.step(inputs).injection) continue;
+    accepted = filled - taken < kRing;
+    filled += accepted;
+    reply_at = now + kRoundTrip;
+  }
+  return {router.cycle(), router.counters().speculation_rejected};
+}
+
+TEST(VlinkTwin, PacedKeepsASteadyConsumerAsBusyAsZeroDelayWithUnderHalfTheFailures) {
+  for (const unsigned service : {20, 50, 80, 200, 1000}) {
+    const auto [eager_cycles, eager_failures] = feed(Predictor::zero_delay, service);
+    const auto [cycles, failures] = feed(Predictor::paced, service);
+    EXPECT_EQ(cycles, eager_cycles) << service;
+    EXPECT_LE(2 * failures, eager_failures) << service;
+  }
 }
 
 }  // namespace

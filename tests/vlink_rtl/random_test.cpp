@@ -36,7 +36,7 @@ RouterSettings random_settings(Predictor predictor, Dice& dice) {
                           .predictor = predictor,
                           .max_delay = dice.one_of({40, 300})};
   if (dice.percent(50)) return settings;
-  for (unsigned* cycles : {&settings.zeta, &settings.tau, &settings.delta}) {
+  for (unsigned* cycles : {&settings.zeta, &settings.tau, &settings.delta, &settings.retry, &settings.step}) {
     *cycles = dice.one_of({0, 1, 7, 60, 0xffff});
   }
   for (unsigned* small : {&settings.alpha, &settings.beta, &settings.haste, &settings.patience}) {

@@ -42,6 +42,8 @@ class Routers::Rtl {
     top_.delta_i = settings.delta;
     top_.alpha_i = settings.alpha;
     top_.beta_i = settings.beta;
+    top_.retry_i = settings.retry;
+    top_.step_i = settings.step;
     top_.haste_i = settings.haste;
     top_.patience_i = settings.patience;
     top_.rst_ni = 0;

@@ -15,8 +15,10 @@ module vlink (
     input vlink_pkg::cycles_t                   delta_i,
     input logic [3:0]                           alpha_i,
     input logic [3:0]                           beta_i,
-    input logic [3:0]                           haste_i,
+    input vlink_pkg::cycles_t                   retry_i,
+    input vlink_pkg::cycles_t                   step_i,
     input logic [3:0]                           patience_i,
+    input logic [3:0]                           haste_i,
 
     // A packet never waits: its answer comes in the same cycle.
     input  logic                 packet_valid_i,
@@ -126,7 +128,9 @@ module vlink (
 
   vlink_speculation_buffer speculation (
       .clk_i, .rst_ni, .entries_i(speculation_entries_i),
-      .predictor_i({predictor_i, max_delay_i, zeta_i, tau_i, delta_i, alpha_i, beta_i, haste_i, patience_i}),
+      .predictor_i({
+        predictor_i, max_delay_i, zeta_i, tau_i, delta_i, alpha_i, beta_i, retry_i, step_i, patience_i, haste_i
+      }),
       .link_i(packet_link_i), .target_i(packet_target),
       .ring_lines_i(packet_ring_lines_i), .ring_first_i(packet_ring_first_i),
       .admits_o(admits_registration), .enrol_i(enrol), .withdraw_i(withdraw), .close_i(close),

@@ -7,7 +7,7 @@ module vlink_learn (
     output vlink_pkg::history_t   history_o
 );
   // Wide enough that nothing overflows before it is bounded.
-  logic [31:0] age, interval, old_delay, delay, deadline, limit, recovered;
+  logic [31:0] age, interval, old_delay, delay, deadline, limit, pace;
   logic unused_predictor;
 
   function automatic logic [31:0] least(input logic [31:0] a, input logic [31:0] b);
@@ -19,7 +19,13 @@ module vlink_learn (
   assign interval = least(age, 32'hffff);
   assign old_delay = 32'(history_i.delay);
   assign limit = 32'(predictor_i.max_delay);
-  assign recovered = least(interval, 2 * old_delay + 32);
+
+  // After a gap with nothing to push, the consumer has had time to empty its ring, so `paced` starts afresh.
+  always_comb begin
+    if (history_i.failed) pace = least(interval, 2 * old_delay + 32'(predictor_i.step));
+    else if (interval > 2 * old_delay + 32'(predictor_i.retry)) pace = '0;
+    else pace = old_delay - least(old_delay, (old_delay >> predictor_i.haste) + 1);
+  end
 
   always_comb begin
     delay = old_delay;
@@ -34,10 +40,7 @@ module vlink_learn (
           delay = old_delay < deadline ? old_delay + 32'(predictor_i.delta) : old_delay << predictor_i.alpha;
         end
       end
-      vlink_pkg::Paced: begin
-        if (accepted_i && history_i.failed) delay = recovered;
-        else if (accepted_i) delay = old_delay - least(old_delay, (old_delay >> predictor_i.haste) + 1);
-      end
+      vlink_pkg::Paced: if (accepted_i) delay = pace;
       default: ;
     endcase
   end

@@ -57,8 +57,10 @@ package vlink_pkg;
     cycles_t delta;
     logic [3:0] alpha;
     logic [3:0] beta;
-    logic [3:0] haste;
+    cycles_t retry;
+    cycles_t step;
     logic [3:0] patience;
+    logic [3:0] haste;
   } predictor_t;
 
   // What a registration remembers of its pushes.

@@ -6,7 +6,7 @@ module vlink_predict (
     output vlink_pkg::cycles_t    wait_o
 );
   vlink_pkg::time_t age;
-  vlink_pkg::cycles_t elapsed, delay, halved, remaining, tuned, unbounded;
+  vlink_pkg::cycles_t elapsed, delay, halved, remaining, share, retry, tuned, unbounded;
   logic unused_predictor;
 
   assign unused_predictor = ^predictor_i;
@@ -14,6 +14,8 @@ module vlink_predict (
   assign elapsed = age[31:16] != '0 ? 16'hffff : age[15:0];
   assign delay = history_i.delay;
   assign remaining = elapsed < delay ? delay - elapsed : '0;
+  assign share = elapsed >> predictor_i.patience;
+  assign retry = share > predictor_i.retry ? share : predictor_i.retry;
   // The thesis leaves its hash open. Parity halves the delay every other time.
   assign halved = delay >> (^(delay ^ now_i[15:0]));
 
@@ -27,7 +29,7 @@ module vlink_predict (
       vlink_pkg::ZeroDelay: unbounded = '0;
       vlink_pkg::Adaptive: unbounded = delay;
       vlink_pkg::Tuned: unbounded = tuned;
-      vlink_pkg::Paced: unbounded = history_i.failed ? elapsed >> predictor_i.patience : remaining;
+      vlink_pkg::Paced: unbounded = history_i.failed ? retry : remaining;
     endcase
   end
 

@@ -59,6 +59,8 @@ void for_each_setting(Parameters& it, Visit visit) {
   visit("tuned.delta", it.router.delta, 0, 0xffff);
   visit("tuned.alpha", it.router.alpha, 0, 15);
   visit("tuned.beta", it.router.beta, 0, 15);
+  visit("paced.retry", it.router.retry, 0, 0xffff);
+  visit("paced.step", it.router.step, 0, 0xffff);
   visit("paced.haste", it.router.haste, 0, 15);
   visit("paced.patience", it.router.patience, 0, 15);
 }

@@ -30,9 +30,7 @@ class History {
         }
         break;
       case Predictor::paced:
-        if (accepted)
-          delay =
-              failed_ ? std::min(interval, 2 * delay + 32) : left_of(delay, (delay >> settings.haste) + 1);
+        if (accepted) delay = next_pace(settings, interval);
         break;
     }
     delay_ = std::min(delay, settings.max_delay);
@@ -57,6 +55,13 @@ class History {
     return std::min(now - last_fill_, kMaxCycles);
   }
 
+  [[nodiscard]] unsigned next_pace(const RouterSettings& settings, unsigned interval) const {
+    if (failed_) return std::min(interval, 2 * delay_ + settings.step);
+    // After a gap with nothing to push, the consumer has had time to empty its ring.
+    if (interval > 2 * delay_ + settings.retry) return 0;
+    return left_of(delay_, (delay_ >> settings.haste) + 1);
+  }
+
   [[nodiscard]] unsigned unbounded_wait(const RouterSettings& settings, std::uint32_t now) const {
     const unsigned elapsed = since_fill(now);
     switch (settings.predictor) {
@@ -65,7 +70,7 @@ class History {
       case Predictor::adaptive:
         return delay_;
       case Predictor::paced:
-        return failed_ ? elapsed >> settings.patience : left_of(delay_, elapsed);
+        return failed_ ? std::max(settings.retry, elapsed >> settings.patience) : left_of(delay_, elapsed);
       case Predictor::tuned:
         break;
     }

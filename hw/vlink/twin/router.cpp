@@ -37,6 +37,8 @@ const RouterSettings& checked(const RouterSettings& settings) {
   check("delta", settings.delta, 0, 0xffff);
   check("alpha", settings.alpha, 0, 15);
   check("beta", settings.beta, 0, 15);
+  check("retry", settings.retry, 0, 0xffff);
+  check("step", settings.step, 0, 0xffff);
   check("haste", settings.haste, 0, 15);
   check("patience", settings.patience, 0, 15);
   return settings;

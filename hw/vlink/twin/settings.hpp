@@ -24,9 +24,11 @@ struct RouterSettings {
   unsigned alpha = 1;   ///< Past the scan, a failure shifts the delay left by this much. At most 15.
   unsigned beta = 2;    ///< How many pushes must succeed before intervals count. At most 15.
 
-  // For `paced`. Both are at most 15.
+  // For `paced`. The first two are at most 65,535, and the others 15.
+  unsigned retry = 72;    ///< A rejection waits this many cycles: about two round trips to a cache,
+  unsigned step = 16;     ///< and its success doubles the pace and adds this many.
+  unsigned patience = 4;  ///< In a long stall, a rejection waits for 2^-patience of it.
   unsigned haste = 3;     ///< A push that succeeds at once takes 2^-haste off the pace.
-  unsigned patience = 1;  ///< A retry waits for 2^-patience of the time since the last success.
 };
 
 }  // namespace memferry::vlink
