@@ -42,7 +42,7 @@ lint: tools
 	scripts/lint.sh
 
 format: .venv/test-tools
-	git ls-files '*.cpp' '*.hpp' | xargs clang-format -i
+	git ls-files '*.cpp' '*.hpp' 'include/*.h' 'examples/*.c' | xargs clang-format -i
 	$(BIN)/ruff format
 
 clean:

@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 .venv/bin/ruff check
 .venv/bin/mypy
 git ls-files '*.sh' .ci/run | xargs shellcheck
-git ls-files '*.cpp' '*.hpp' | xargs clang-format --dry-run -Werror
+git ls-files '*.cpp' '*.hpp' 'include/*.h' 'examples/*.c' | xargs clang-format --dry-run -Werror
 hw/common/lint.sh card
 hw/common/lint.sh vlink
 

@@ -75,8 +75,16 @@ def test_c_and_cpp_programs_build_against_the_installed_files(folder):
     flags = run("pkg-config", "--cflags", "--libs", "memferry", PKG_CONFIG_PATH=f"{sys.prefix}/lib/pkgconfig")
     run("c++", "-std=c++20", ROOT / "examples/sum_file.cpp", *flags.split(), "-o", "by_pkg_config")
     run("cmake", "-G", "Ninja", ROOT / "examples", f"-DCMAKE_PREFIX_PATH={sys.prefix}")
-    run("cc", "-std=c99", "-Wall", "-Wextra", "-pedantic-errors", ROOT / "examples/sum_file.c", *flags.split())
+    run(
+        "cc", "-std=c99", "-Wall", "-Wextra", "-pedantic-errors", ROOT / "examples/sum_file.c", *flags.split()
+    )
     run("ninja", "sum_file", "sum_file_c")
+    (manual,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs/c.md").read_text(), re.DOTALL)
+    headers = "".join(f"#include <{name}.h>\n" for name in ("assert", "stdio", "string", "memferry/memferry"))
+    (folder / "manual.c").write_text(f"{headers}int main(void) {{\n{manual}}}\n")
+    run("cc", "manual.c", *flags.split(), "-o", "manual")
+    (folder / "column.bin").write_bytes(bytes(range(256)) * 100)
+    run("./manual")
     (folder / "numbers").write_bytes((7).to_bytes(8, sys.byteorder) * 1000)
     for program in ("by_pkg_config", "a.out", "sum_file", "sum_file_c"):
         assert run(f"./{program}", "numbers") == b"7000\n"

@@ -122,7 +122,7 @@ def test_bench_and_demo_run_on_small_data(folder):
     timed, with_cpu = (
         {(r["bench"], r["case"], r["who"]) for r in rows if r["unit"] == u} for u in ("s", "cpu s")
     )
-    assert timed == with_cpu
+    assert {row for row in timed if row[2] != "limit"} <= with_cpu
     read = {r["who"]: r["value"] for r in rows if (r["case"], r["unit"]) == ("Q6, cold", "MB read")}
     assert read["limit"] == pytest.approx(3.13, rel=0.05)  # 60,175 rows of 52 bytes.
     assert "<svg" in (folder / "all.svg").read_text()

@@ -209,7 +209,7 @@ class Writer(io.BufferedIOBase):
                 raise ValueError("this frame is closed, or an earlier write to it failed")
             self._failed = True
             for piece in arrays.pieces(array):
-                self._add(memoryview(piece))
+                self._add(piece.data)
             self._size += array.nbytes
             self._failed = False
         return array.nbytes

@@ -24,7 +24,7 @@ def _sparse_matrix(size: int, random: np.random.Generator) -> Array:
 
 
 def _dense_matrix(size: int, random: np.random.Generator) -> Array:
-    return (288 + random.normal(0, 0.01, size // 4).cumsum()).astype(np.float32)
+    return np.asarray(288 + random.normal(0, 0.01, size // 4).cumsum(), np.float32)
 
 
 def _image(size: int, random: np.random.Generator) -> Array:
