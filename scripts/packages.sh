@@ -14,7 +14,7 @@ case ${1:-} in
       libtbb-dev libzmq3-dev zlib1g-dev)
     ;;
   test) wanted=(libgtest-dev qemu-system-x86 busybox-static e2fsprogs iproute2 openssl kmod xz-utils ocl-icd-libopencl1 pocl-opencl-icd yosys) ;;
-  checks) wanted=(git clang-22 clang-format clang-tidy-22 libclang-rt-22-dev libomp-22-dev shellcheck) ;;
+  checks) wanted=(git clang-22 clang-format clang-tidy-22 libclang-rt-22-dev libomp-22-dev llvm-22 shellcheck) ;;
   *)
     echo "usage: $0 build|test|checks" >&2
     exit 2

@@ -29,6 +29,9 @@ class PerProcess {
     return slot->value;
   }
 
+  /// For an owner that fails to be built, before any other thread or process has seen it.
+  void abandon() noexcept { delete slot_.exchange(nullptr); }
+
  private:
   struct Slot {
     std::uint32_t forks = fork_count();

@@ -291,8 +291,8 @@ TEST_F(SchedulerDeathTest, APostedTaskThatThrowsEndsTheProcess) {
                "nobody hears");
 }
 
-// Returns a value that needs every frame.
-int fill_stack(std::size_t bytes) {
+// Returns a value that needs every frame. ASan would move the frames to the heap.
+__attribute__((no_sanitize("address"))) int fill_stack(std::size_t bytes) {
   std::array<volatile char, 1024> frame;
   frame.front() = 1;
   return (bytes <= frame.size() ? 0 : fill_stack(bytes - frame.size())) + frame.front();

@@ -24,7 +24,12 @@ class Card final : public pmem::Store {
   // `source` is its device or its simulator's file.
   Card(const std::string& name, const std::string& source) : Store(source) {
     place = {.name = name, .kind = "card"};
-    place.capacity = session().info().capacity;
+    try {
+      place.capacity = session().info().capacity;
+    } catch (...) {
+      opened_.abandon();
+      throw;
+    }
     granularity = Granularity::byte;
   }
 

@@ -12,7 +12,9 @@ struct nvmlDevice_st {
 
 namespace {
 std::array<nvmlDevice_st, 2> gpus{{{0}, {1}}};
-}
+
+const char* text_of(const void* program) { return static_cast<const char*>(program); }
+}  // namespace
 
 nvmlReturn_t nvmlInit() { return NVML_SUCCESS; }
 nvmlReturn_t nvmlShutdown() { return NVML_SUCCESS; }
@@ -55,26 +57,26 @@ extern "C" {
 int nvrtcGetNumSupportedArchs(int* count) { return *count = 1, 0; }
 int nvrtcGetSupportedArchs(int* targets) { return *targets = 90, 0; }
 
-int nvrtcCreateProgram(char** program, const char* source, const char* /*name*/, int /*headers*/,
+int nvrtcCreateProgram(void** program, const char* source, const char* /*name*/, int /*headers*/,
                        const char* const* /*texts*/, const char* const* /*names*/) {
   return *program = strdup(source), 0;
 }
 
-int nvrtcCompileProgram(const char* program, int count, const char* const* options) {
+int nvrtcCompileProgram(void* program, int count, const char* const* options) {
   const bool for_this_gpu = count == 1 && std::strcmp(options[0], "--gpu-architecture=sm_90") == 0;
-  return for_this_gpu && std::strstr(program, "#error") == nullptr ? 0 : 6;
+  return for_this_gpu && std::strstr(text_of(program), "#error") == nullptr ? 0 : 6;
 }
 
-int nvrtcDestroyProgram(char** program) { return std::free(*program), 0; }
-int nvrtcGetCUBINSize(const char* program, std::size_t* size) { return *size = std::strlen(program) + 1, 0; }
-int nvrtcGetCUBIN(const char* program, char* out) {
-  return std::memcpy(out, program, std::strlen(program) + 1), 0;
+int nvrtcDestroyProgram(void** program) { return std::free(*program), 0; }
+int nvrtcGetCUBINSize(void* program, std::size_t* size) {
+  return *size = std::strlen(text_of(program)) + 1, 0;
 }
-int nvrtcGetPTXSize(const char* program, std::size_t* size) { return nvrtcGetCUBINSize(program, size); }
-int nvrtcGetPTX(const char* program, char* out) { return nvrtcGetCUBIN(program, out); }
-int nvrtcGetProgramLogSize(const char* program, std::size_t* size) {
-  return nvrtcGetCUBINSize(program, size);
+int nvrtcGetCUBIN(void* program, char* out) {
+  return std::memcpy(out, program, std::strlen(text_of(program)) + 1), 0;
 }
-int nvrtcGetProgramLog(const char* program, char* out) { return nvrtcGetCUBIN(program, out); }
+int nvrtcGetPTXSize(void* program, std::size_t* size) { return nvrtcGetCUBINSize(program, size); }
+int nvrtcGetPTX(void* program, char* out) { return nvrtcGetCUBIN(program, out); }
+int nvrtcGetProgramLogSize(void* program, std::size_t* size) { return nvrtcGetCUBINSize(program, size); }
+int nvrtcGetProgramLog(void* program, char* out) { return nvrtcGetCUBIN(program, out); }
 }
 // NOLINTEND(readability-identifier-naming)
