@@ -71,6 +71,11 @@ def test_the_choice_follows_the_link_and_the_data(kind, width, rate, expected):
     assert choice == expected
 
 
+def test_a_short_array_on_a_fast_link_is_not_even_tried(monkeypatch):
+    monkeypatch.setattr(trials, "_timed", None)
+    assert Chooser(link_of(6e8), Trials(8)).choose(bytes_of("decimals")[: 200 << 10]) == Method("none")
+
+
 def test_an_unknown_link_is_measured_with_short_plain_batches():
     plain, method = Chooser(Link(), Trials(3)).next_batch(bytes_of("zeros"))
     assert method == Method("none") and len(plain) == 131070

@@ -27,6 +27,7 @@ _SMALLEST = 16 << 10  # Less is not worth a trial.
 # A second of packing or unpacking costs this much even when the link hides it, as kernels want the cores too.
 _CPU_WEIGHT = 0.2
 _LEAST_GAIN = 0.05
+_FRAME_SECONDS = 0.0003  # What a compressed batch costs beyond a plain one, whatever its size.
 
 # A batch costs about a millisecond of messages and wake-ups, whatever its size.
 _BATCH_SECONDS = 0.016
@@ -70,7 +71,7 @@ class Chooser:
 
     def next_batch(self, plain: Array) -> tuple[Array, Method]:
         """Return how much of a flat array of bytes to send next, in whole items, and by which method."""
-        method = self.choose(plain[: max(self._batch_size, _BATCH_UNIT)])
+        method = self.choose(plain[: max(self._batch_size, _BATCH_UNIT)], len(plain))
         # The link waits while the first batch is packed, so they start short.
         self._batch_seconds = min(2 * self._batch_seconds, _BATCH_SECONDS)
         seconds = _BATCH_SECONDS if method.codec == NONE else self._batch_seconds
@@ -80,22 +81,26 @@ class Chooser:
         self._batch_size = size = max(size - size % item, item)
         return plain if len(plain) < 1.25 * size else plain[:size], method
 
+    def seconds_to_pack(self, size: int) -> float:
+        """Return one core's time for so many bytes by the latest choice, or 0 if that needed no trial."""
+        return self._chosen[1].pack * size if self._chosen else 0.0
+
     def packed(self, batch: Batch, seconds: float) -> None:
-        """Note how long it took to pack the latest batch and hand it over, without waits for the link."""
+        """Note how long it took to pack the latest batch, without waits for the link."""
         if not self._chosen:
             return
         method, trial = self._chosen
         self._latest[batch.codec] = trial
         self._trials.saw(method, len(batch.stored) / batch.size)
-        self._link.pack_factor.note(seconds, trial.pack * batch.size)
+        self._link.pack_factor.note(_less_fixed(seconds), trial.pack * batch.size)
 
     def unpacked(self, batch: Batch, seconds: float) -> None:
         """Note how long the peer took to unpack `batch`."""
         if trial := self._latest.get(batch.codec):
-            self._unpack_factor(batch.codec).note(seconds, trial.unpack * batch.size)
+            self._unpack_factor(batch.codec).note(_less_fixed(seconds), trial.unpack * batch.size)
 
-    def choose(self, plain: Array) -> Method:
-        """Return the method that should bring these bytes across soonest."""
+    def choose(self, plain: Array, size: int | None = None) -> Method:
+        """Return the method that should bring these bytes across soonest, or `size` bytes that start so."""
         best, least = Method(NONE), 1 / self._link.rate
         self._chosen, self._seconds_per_byte = None, least
         automatic = self._codec == "auto"
@@ -109,9 +114,9 @@ class Chooser:
             self._chosen = best, self._trials.of(best, plain)
             self._seconds_per_byte = self._cost(best.codec, self._chosen[1])
             return best
-        if self._link.rate > _TOP_RATE:
+        least = least * (1 - _LEAST_GAIN) - _FRAME_SECONDS / min(size or len(plain), _LARGEST_BATCH)
+        if least < 1 / _TOP_RATE:
             return best
-        least *= 1 - _LEAST_GAIN
         shuffle, pack = self._trials.shuffle("lz4", plain), 0.0
         for codec, slowdown in _LADDER.items():
             if pack * slowdown * (1 + _CPU_WEIGHT) > least:
@@ -141,6 +146,11 @@ class Chooser:
 
     def _unpack_factor(self, codec: str) -> Slowdown:
         return self._link.unpack_factors["device" if self._on_device(codec) else "host"]
+
+
+def _less_fixed(seconds: float) -> float:
+    """Return one end's time for a batch, without its half of what any batch costs."""
+    return max(seconds - _FRAME_SECONDS / 2, seconds / 2)
 
 
 @functools.cache

@@ -40,7 +40,10 @@ _WINDOW = 4
 _WINDOW_BYTES = 2 << 20
 
 _JUMPS_THE_QUEUE = 64 << 10
-_NEEDS_NO_THREAD = 256 << 10  # So much unpacks in about the time that waking one takes.
+
+# Less work than this takes no longer than waking a thread and waiting for the GIL would.
+_PACKS_ON_THE_LOOP = 0.0015  # Seconds.
+_UNPACKS_ON_THE_LOOP = 256 << 10
 
 # Dask takes long to weigh a message of many fields, so those of each batch are plain bytes.
 _HEADER = struct.Struct("<16sQQQ")  # The codec, the plain size, the stored size and the checksum.
@@ -140,9 +143,9 @@ async def send(
             async for batch, packing in packed:
                 # Until the link is measured batches go uncompressed, so few go ahead.
                 await wait_while(lambda: _is_full(unanswered) if peer.link.measured else len(unanswered) >= 2)
-                unanswered.append((batch, chooser, start := time.perf_counter()))
+                chooser.packed(batch, packing)
+                unanswered.append((batch, chooser, time.perf_counter()))
                 await _write_batch(comm, batch)
-                chooser.packed(batch, packing + time.perf_counter() - start)
 
     async def write_all() -> None:
         async with peer.turn if size > _JUMPS_THE_QUEUE else contextlib.nullcontext():
@@ -195,9 +198,10 @@ async def _packed(source: Source, chooser: Chooser, codec: str) -> AsyncGenerato
             while len(tile):
                 plain, method = chooser.next_batch(tile)
                 tile, start = tile[len(plain) :], time.perf_counter()
-                # A checksum alone takes less than waking a thread would.
-                quick = method.codec == NONE
-                batch = batches.pack(plain, method) if quick else await in_thread(batches.pack, plain, method)
+                if chooser.seconds_to_pack(len(plain)) < _PACKS_ON_THE_LOOP:
+                    batch = batches.pack(plain, method, threads=1)
+                else:
+                    batch = await in_thread(batches.pack, plain, method)
                 yield batch, time.perf_counter() - start
 
 
@@ -222,7 +226,9 @@ async def receive(comm: Comm, rooms: list[Room], sender: str, codec: str, stats:
             batch, room, at, arrival = await arrived.get()
             start = time.perf_counter()
             try:
-                if batch.lies_in(room) or (batch.size <= _NEEDS_NO_THREAD and isinstance(room, np.ndarray)):
+                if batch.lies_in(room) or (
+                    batch.size <= _UNPACKS_ON_THE_LOOP and isinstance(room, np.ndarray)
+                ):
                     batches.unpack(batch, room, threads=1)
                 else:
                     await in_thread(functools.partial(batches.unpack, batch, room, on_device=codec == "842"))

@@ -33,7 +33,7 @@ class _Link(NamedTuple):
 _LINKS = (
     _Link("unshaped", None, 32 << 20, 12 << 20),
     _Link("1 Gbit/s", 1e9, 24 << 20, 12 << 20),
-    _Link("100 Mbit/s", 1e8, 3 << 20, 2 << 20),
+    _Link("100 Mbit/s", 1e8, 3 << 20, 4 << 20),
 )
 
 
