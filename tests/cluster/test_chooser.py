@@ -154,7 +154,7 @@ def test_the_chooser_needs_no_dask():
 
 
 @pytest.mark.parametrize(
-    ("kind", "rate", "most"), [("decimals", 1e7, 0.3), ("decimals", 1e10, None), ("random", 1e7, None)]
+    ("kind", "rate", "most"), [("decimals", 1.2e8, 0.3), ("decimals", 1e10, None), ("random", 1e7, None)]
 )
 def test_dasks_own_messages_shrink_where_that_pays(monkeypatch, kind, rate, most):
     compress_dask()

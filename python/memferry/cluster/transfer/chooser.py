@@ -114,7 +114,9 @@ class Chooser:
             self._chosen = best, self._trials.of(best, plain)
             self._seconds_per_byte = self._cost(best.codec, self._chosen[1])
             return best
-        least = least * (1 - _LEAST_GAIN) - _FRAME_SECONDS / min(size or len(plain), _LARGEST_BATCH)
+        least *= 1 - _LEAST_GAIN
+        if self._overlapped:  # Dask's hook is first shown a small sample of a message of any size.
+            least -= _FRAME_SECONDS / min(size or len(plain), _LARGEST_BATCH)
         if least < 1 / _TOP_RATE:
             return best
         shuffle, pack = self._trials.shuffle("lz4", plain), 0.0
