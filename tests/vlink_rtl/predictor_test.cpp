@@ -92,7 +92,9 @@ TEST(VlinkRtlPredictor, TunedScansAroundTheLastIntervalAndThenDoubles) {
 TEST(VlinkRtlPredictor, PacedSlowsAfterFailuresAndHastensAfterSuccesses) {
   Backlog link({.predictor = Predictor::paced});
   EXPECT_EQ(link.accept(), 0);
-  // The pace doubles and gains a step, up to the interval.
+  EXPECT_EQ(link.reject(), 72);
+  EXPECT_EQ(link.accept(), 0);
+  // From the second retried line in a row, the pace doubles and gains a step, up to the interval.
   for (const unsigned pace : {16, 48, 112, 240, 400}) {
     EXPECT_EQ(link.reject(), 72);
     EXPECT_EQ(link.accept_after(400) + Backlog::kLag, pace);

@@ -20,9 +20,11 @@ module vlink_learn (
   assign old_delay = 32'(history_i.delay);
   assign limit = 32'(predictor_i.max_delay);
 
-  // After a gap with nothing to push, the consumer has had time to empty its ring, so `paced` starts afresh.
+  // For `paced`, one retried line may be a pause between bursts, so it takes two in a row to start a pace. After a
+  // gap with nothing to push, the consumer has had time to empty its ring, and the pace ends.
   always_comb begin
-    if (history_i.failed) pace = least(interval, 2 * old_delay + 32'(predictor_i.step));
+    if (history_i.failed && old_delay == 0 && !history_i.retried) pace = '0;
+    else if (history_i.failed) pace = least(interval, 2 * old_delay + 32'(predictor_i.step));
     else if (interval > 2 * old_delay + 32'(predictor_i.retry)) pace = '0;
     else pace = old_delay - least(old_delay, (old_delay >> predictor_i.haste) + 1);
   end
@@ -50,6 +52,7 @@ module vlink_learn (
     16'(least(delay, limit)),
     16'(least(deadline, limit)),
     history_i.fills + 4'(accepted_i && history_i.fills != 4'hf),
+    accepted_i ? history_i.failed : history_i.retried,
     !accepted_i
   };
 endmodule

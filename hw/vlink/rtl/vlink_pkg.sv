@@ -69,6 +69,7 @@ package vlink_pkg;
     cycles_t delay;
     cycles_t deadline;
     logic [3:0] fills;
+    logic retried;  // The last accepted line had been rejected first.
     logic failed;
   } history_t;
 

@@ -7,9 +7,9 @@ module vlink_predict (
 );
   vlink_pkg::time_t age;
   vlink_pkg::cycles_t elapsed, delay, halved, remaining, share, retry, tuned, unbounded;
-  logic unused_predictor;
+  logic unused_fields;
 
-  assign unused_predictor = ^predictor_i;
+  assign unused_fields = ^{predictor_i, history_i.retried};
   assign age = now_i - history_i.last_fill;
   assign elapsed = age[31:16] != '0 ? 16'hffff : age[15:0];
   assign delay = history_i.delay;

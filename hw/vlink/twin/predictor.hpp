@@ -34,6 +34,7 @@ class History {
         break;
     }
     delay_ = std::min(delay, settings.max_delay);
+    if (accepted) retried_ = failed_;
     failed_ = !accepted;
     if (!accepted) return;
     fills_ = std::min(fills_ + 1, kMaxFills);
@@ -56,6 +57,8 @@ class History {
   }
 
   [[nodiscard]] unsigned next_pace(const RouterSettings& settings, unsigned interval) const {
+    // One retried line may be a pause between bursts. It takes two in a row to start a pace.
+    if (failed_ && delay_ == 0 && !retried_) return 0;
     if (failed_) return std::min(interval, 2 * delay_ + settings.step);
     // After a gap with nothing to push, the consumer has had time to empty its ring.
     if (interval > 2 * delay_ + settings.retry) return 0;
@@ -86,6 +89,7 @@ class History {
   unsigned delay_ = 0;
   unsigned deadline_ = 0;
   unsigned fills_ = 0;
+  bool retried_ = false;  // The last accepted line had been rejected first.
   bool failed_ = false;
 };
 
