@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 import os
 import pty
@@ -39,6 +41,23 @@ def test_query_prints_each_format(table):
     assert json.loads(twice) == [{"n": 6}]
 
 
+def test_csv_can_be_made_safe_for_a_spreadsheet(folder):
+    escaped = {
+        "=1+1": "'=1+1",
+        "+a": "'+a",
+        "-a": "'-a",
+        ' "@a': "' \"@a",
+        "\uff1da": "'\uff1da",
+        "a;=b\t+c\n-d": "a;'=b\t'+c\n'-d",
+        "a=b-c": "a=b-c",
+    }
+    path = write_arrow(folder / "t.arrow", pa.table({"=name": list(escaped)}))
+    sql = f"select *, -1.5 as n, -2 as n, '=e'::enum('=e') as e, '@b'::blob as b, null as z from '{path}'"
+    rows = list(csv.reader(io.StringIO(memferry("query", sql, "--format", "csv", "--escape-formulas"))))
+    assert rows[0] == ["'=name", "n", "n_1", "e", "b", "z"]
+    assert rows[1:] == [[text, "-1.5", "-2", "'=e", "'@b", ""] for text in escaped.values()]
+
+
 def test_query_writes_output_and_a_trace(table, folder):
     assert (
         memferry("query", "from t", "-t", table, "-o", folder / "o.parquet", "--trace", folder / "t.json")
@@ -62,6 +81,7 @@ def test_explain_shows_columns_bytes_and_route(table):
         (["query", "select nn from (select 1 as n)"], 1, '"nn" not found'),
         (["query", "select 1", "-o", "a.xlsx"], 1, "end it in .parquet"),
         (["query", "select 1", "--table", "t"], 2, "NAME=PATH"),
+        (["query", "select 1", "--escape-formulas"], 2, "needs --format csv"),
         (["query", "select 1", "--budget", "much"], 2, "not a size"),
         (["bench", "qeury"], 2, "there are query"),
         (["qeury"], 2, "No such command"),

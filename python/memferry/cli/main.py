@@ -146,6 +146,9 @@ def query(
         Path | None,
         typer.Option("--output", "-o", help="Stream to this .parquet, .arrow, .csv or .json file."),
     ] = None,
+    escape_formulas: Annotated[
+        bool, typer.Option("--escape-formulas", help="Make CSV safe to open in a spreadsheet.")
+    ] = False,
     budget: Annotated[
         str | None, typer.Option(metavar="SIZE", callback=_checked_size, help="Bound memory, as in 1GiB.")
     ] = None,
@@ -177,7 +180,7 @@ def query(
     if explain:
         query.explain(sql, tables, budget, as_json=output_format is OutputFormat.JSON)
     else:
-        query.run(sql, tables, output_format, output, budget, trace)
+        query.run(sql, tables, output_format, output, budget, trace, escape_formulas=escape_formulas)
 
 
 @app.command()

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pyarrow as pa
+import typer
 from rich.progress import FileSizeColumn
 
 import memferry
@@ -31,10 +32,14 @@ def run(
     output: Path | None,
     budget: str | None,
     trace: Path | None,
+    *,
+    escape_formulas: bool,
 ) -> None:
     file_format = {"csv": Format.CSV, "json": Format.JSON}.get(format_name or "")
     if output:
         file_format = file_format or outputs.format_for(output)
+    if escape_formulas and file_format is not Format.CSV:
+        raise typer.BadParameter("it needs --format csv or a .csv --output", param_hint="--escape-formulas")
     with contextlib.ExitStack() as stack:
         if trace:
             stack.enter_context(memferry.trace(trace))
@@ -48,7 +53,9 @@ def run(
                 sql, tables, budget, lambda size: bar.advance(task, size), access=Access()
             ) as session:
                 if file_format:
-                    outputs.write(session.connection, session.sql, staged, file_format)
+                    outputs.write(
+                        session.connection, session.sql, staged, file_format, escape_formulas=escape_formulas
+                    )
                 else:
                     first_rows = interruptibly(session.connection, lambda: _first_rows(session))
         if not file_format:
@@ -63,11 +70,7 @@ def _first_rows(session: Session) -> tuple[pa.Table, list[int]]:
     result = session.connection.sql(session.sql)
     if result is None:
         return pa.table({}), []
-    numeric = [
-        i
-        for i, kind in enumerate(result.types)
-        if kind.id.endswith(("int", "integer", "decimal", "double", "float"))
-    ]
+    numeric = [i for i, kind in enumerate(result.types) if outputs.is_number(kind)]
     session.connection.register("memferry result", result)
     as_text = f'select columns(*)::varchar from "memferry result" limit {_MOST_TABLE_ROWS + 1}'
     return session.connection.sql(as_text).to_arrow_table().rename_columns(result.columns), numeric

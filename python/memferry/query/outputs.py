@@ -1,6 +1,7 @@
 """Streams a query's result to a file."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,10 +9,15 @@ import duckdb
 import pyarrow as pa
 
 from memferry.base import StrPath, replacing
-from memferry.query.database import Connection, interruptibly, literal
+from memferry.query.database import Connection, identifier, interruptibly, literal
 from memferry.query.sources import Format, format_by_name
 
 _COMPRESSORS = {".gz": "gzip", ".zst": "zstd"}
+
+# Where a formula could start. A spreadsheet that expects another separator also begins a cell after each of
+# those, and one may drop blanks and quotes. The last four signs are the full-width forms.
+_FORMULA = '(^|[;\t\r\n])([\\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])'
+_AS_TEXT = r"\1'\2"
 
 
 def format_for(path: StrPath) -> Format:
@@ -34,16 +40,41 @@ def _batches(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
         raise kinds.get(str(error).partition(" Error")[0], duckdb.Error)(str(error)) from None
 
 
-def write(connection: Connection, sql: str, path: StrPath, file_format: Format) -> None:
+def is_number(kind: duckdb.sqltypes.DuckDBPyType) -> bool:
+    return kind.id.endswith(("int", "integer", "decimal", "double", "float"))
+
+
+def write(
+    connection: Connection, sql: str, path: StrPath, file_format: Format, *, escape_formulas: bool = False
+) -> None:
     """Write the result of `sql`. An earlier file at `path` stays until the new one is whole."""
+
+    def run() -> None:
+        result = connection.sql(sql)
+        if result is None:
+            raise ValueError("the query gives no rows to write")
+        if escape_formulas:
+            result = _without_formulas(connection, result)
+        _write(connection, result, temporary, Path(path).name, file_format)
+
     with replacing(os.path.expanduser(path)) as temporary:
-        interruptibly(connection, lambda: _write(connection, sql, temporary, Path(path).name, file_format))
+        interruptibly(connection, run)
 
 
-def _write(connection: Connection, sql: str, temporary: Path, name: str, file_format: Format) -> None:
-    result = connection.sql(sql)
-    if result is None:
-        raise ValueError("the query gives no rows to write")
+def _without_formulas(connection: Connection, result: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
+    """Put an apostrophe before each name and value that a spreadsheet would compute. Numbers stay."""
+    columns = []
+    for position, (name, kind) in enumerate(zip(result.columns, result.types, strict=True), 1):
+        text = f"regexp_replace(#{position}::varchar, {literal(_FORMULA)}, {literal(_AS_TEXT)}, 'g')"
+        header = identifier(re.sub(_FORMULA, _AS_TEXT, name))
+        columns.append(f"{f'#{position}' if is_number(kind) else text} as {header}")
+    connection.register("memferry formulas", result)
+    return connection.sql(f'select {", ".join(columns)} from "memferry formulas"')
+
+
+def _write(
+    connection: Connection, result: duckdb.DuckDBPyRelation, temporary: Path, name: str, file_format: Format
+) -> None:
     if file_format in (Format.ARROW_FILE, Format.ARROW_STREAM):
         reader = result.to_arrow_reader()
         new = pa.ipc.new_file if file_format is Format.ARROW_FILE else pa.ipc.new_stream
