@@ -44,6 +44,7 @@ class Relay:
         self.config = config = items[0].config
         read_end, write_end = os.pipe()
         options = ["-q", "-p", "no:cacheprovider", f"--tb={config.option.tbstyle}"]
+        options += [] if config.option.timeout is None else [f"--timeout={config.option.timeout}"]
         self.process = subprocess.Popen(
             [*prefix, sys.executable, "-m", "pytest", *options, *(item.nodeid for item in items)],
             cwd=config.rootpath,
@@ -91,6 +92,8 @@ def pytest_runtest_protocol(item, nextitem):
             pytest.mark.skip(reason="needs a network namespace: `unshare -rn` and `ip` must work")
         )
         return None
+    # The second pytest has the time limit. Here it would end the whole run.
+    item.config.hook.pytest_timeout_cancel_timer(item=item)
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     for report in item.config.stash[RELAY].reports_of(item):
         item.ihook.pytest_runtest_logreport(report=report)

@@ -97,9 +97,10 @@ class Members:
     async def not_begun(self, worker: str, keys: list[str]) -> list[str]:
         """Return those of these tasks that a worker has not begun; none if it is too busy to say."""
         try:
-            return await asyncio.wait_for(self._run(worker, _not_begun, keys), 5 * TICK)
+            found: list[str] = await asyncio.wait_for(self._run(worker, _not_begun, keys), 5 * TICK)
         except OSError:
             return []
+        return found
 
     async def _run(self, worker: str, function: Callable[..., Any], *arguments: object) -> Any:
         client = self._client
