@@ -113,7 +113,7 @@ void run_stream(const Experiment& it) {
 }
 
 /// This machine's latencies in the model's terms. Its caches are only made large enough for the queues.
-vl::Config like_this_machine(const Latencies& measured) {
+vl::Config like_this_machine(const Sample& measured) {
   const auto cycles = [&](double seconds) {
     return std::clamp<long>(std::lround(seconds / measured.cycle), 1, 9999);
   };
@@ -123,8 +123,10 @@ vl::Config like_this_machine(const Latencies& measured) {
   vl::Config config;
   config.set("cores", 2).set("megahertz", std::max(std::lround(1e-6 / measured.cycle), 1L));
   config.set("bus.latency", path / 4).set("llc.latency", path - path / 4 * 3);
+  config.set("llc.migrates", measured.migrates ? 1 : 0);
   config.set("core.pause", cycles(measured.pause)).set("core.atomic", cycles(measured.atomic));
-  config.set("l1.size", "512 KiB").set("l1.ways", 8).set("core.stores", 64).set("core.misses", 24);
+  config.set("l1.size", "512 KiB").set("l1.ways", 8).set("core.stores", 64);
+  config.set("core.misses", std::clamp(std::lround(measured.transfer / measured.overlapped), 1L, 256L));
   return config;
 }
 
@@ -134,20 +136,19 @@ void check_against_hardware(const Experiment& it) {
   for (std::uint64_t round = 0; round < it.arguments.number("rounds"); ++round) {
     for (const std::string& queue : it.queues) {
       for (const Pattern pattern : {Pattern::round_trip, Pattern::stream}) {
-        const Latencies latencies = measure_latencies();
-        const double measured = measure_queue(queue, pattern, 20 * count);
-        vl::Model model(queue, like_this_machine(latencies));
+        const Sample sample = measure(queue, pattern, (pattern == Pattern::stream ? 20 : 2) * count);
+        vl::Model model(queue, like_this_machine(sample));
         const Pair pair(model, pattern, [count](std::uint64_t id) { return id < count; });
         model.run();
         const double modelled = model.stats().seconds / static_cast<double>(count);
         const std::string name =
             it.name + (pattern == Pattern::stream ? ", stream, " : ", round trip, ") + queue;
-        bench::print_sample(name, "hardware", "ns", measured * 1e9);
+        bench::print_sample(name, "hardware", "ns", sample.queue * 1e9);
         bench::print_sample(name, "model", "ns", modelled * 1e9);
-        bench::print_sample(name, "model", "x the hardware's", modelled / measured);
+        bench::print_sample(name, "model", "x the hardware's", modelled / sample.queue);
         for (const auto& [what, seconds] :
-             {std::pair("line transfer", latencies.transfer), std::pair("pause", latencies.pause),
-              std::pair("atomic", latencies.atomic), std::pair("cycle", latencies.cycle)}) {
+             {std::pair("line transfer", sample.transfer), std::pair("overlapped line", sample.overlapped), std::pair("pause", sample.pause),
+              std::pair("atomic", sample.atomic), std::pair("cycle", sample.cycle)}) {
           bench::print_sample(it.name + ", " + what, "hardware", "ns", seconds * 1e9);
         }
       }

@@ -44,28 +44,54 @@ void on_two_cores(const std::function<void(int)>& work) {
   }
 }
 
-// The lines are far apart and in no order, so nothing prefetches them.
-double transfer_time() {
-  constexpr std::size_t kLines = 128, kRounds = 41;
+/// Two cores hand lines to and fro. They are far apart and in no order, so nothing prefetches them.
+class Transfers {
+ public:
+  /// Both sides call it. Side 0 gets the median time to read back what it wrote, after side 1 has read it.
+  /// Side 1 gets that of its own read.
+  double time(int side, bool overlapped = false) {
+    std::array<double, kRounds> times{};
+    const auto chase = [&] {
+      return seconds_for_each(kLines, [&, at = std::size_t{0}](std::size_t step) mutable {
+        at = spots_[overlapped ? step * 37 % kLines : at].next;
+      });
+    };
+    for (std::size_t round = 0; round < kRounds; ++round) {
+      if (side == 0) {
+        for (std::size_t at = 0; at < kLines; ++at) spots_[at].next = (at * 37 + 4 * round + 1) % kLines;
+        turn_ = 1;
+      }
+      while (turn_ != side) relax();
+      times[round] = chase();
+      if (side == 1) turn_ = 0;
+    }
+    std::ranges::nth_element(times, times.begin() + kRounds / 2);
+    return times[kRounds / 2];
+  }
+
+ private:
+  static constexpr std::size_t kLines = 128, kRounds = 21;
   struct alignas(512) Spot {
     volatile std::size_t next;
   };
-  std::vector<Spot> spots(kLines);
-  std::vector<double> times;
-  alignas(128) std::atomic<std::size_t> turn{0};
-  on_two_cores([&](int side) {
-    for (std::size_t own = side; own < 2 * kRounds; own += 2, ++turn) {
-      while (turn != own) relax();
-      if (side == 0) {
-        for (std::size_t at = 0; at < kLines; ++at) spots[at].next = (at * 37 + 2 * own + 1) % kLines;
-      } else {
-        times.push_back(
-            seconds_for_each(kLines, [&, at = std::size_t{0}](auto) mutable { at = spots[at].next; }));
-      }
+  std::vector<Spot> spots_{kLines};
+  alignas(128) std::atomic<int> turn_{0};
+};
+
+void time_core(Sample& sample) {
+  constexpr int kAdditions = 16;
+  std::uint64_t sum = 0;
+  const auto add = [&](std::uint64_t more) {
+#pragma GCC unroll kAdditions
+    for (int done = 0; done < kAdditions; ++done) {
+      sum += more;
+      asm volatile("" : "+r"(sum));
     }
-  });
-  std::ranges::nth_element(times, times.begin() + kRounds / 2);
-  return times[kRounds / 2];
+  };
+  std::atomic<std::uint64_t> word{0};
+  sample.cycle = seconds_for_each(20'000, add) / kAdditions;
+  sample.pause = seconds_for_each(2000, [](auto) { relax(); });
+  sample.atomic = seconds_for_each(10'000, [&](std::uint64_t at) { word.compare_exchange_strong(at, at + 1); });
 }
 
 struct LockFree {
@@ -124,56 +150,57 @@ struct OwnChannel {
 };
 
 template <class Queue>
-double time_queue(Pattern pattern, std::uint64_t count) {
+Sample time_queue(Pattern pattern, std::uint64_t count) {
+  constexpr int kMostTries = 5;
+  constexpr std::uint64_t kWarmUp = kMeasuredCapacity;
   struct alignas(128) Apart : Queue {};
-  const auto there = std::make_unique<Apart>(), back = std::make_unique<Apart>();
   const bool returns = pattern == Pattern::round_trip;
-  double seconds = 0;
-  std::uint64_t wrong = 0;
-  on_two_cores([&](int side) {
-    Queue &out = *there, &in = *back;
-    if (side == 0) {
-      seconds_for_each(count, [&](std::uint64_t id) {
-        out.push({.id = id});
+  // Reading back a message that was just written in parts would stall until all earlier stores had drained.
+  std::array<Message, 64> messages{};
+  for (std::size_t id = 0; id < messages.size(); ++id) messages[id].id = id;
+  Sample sample{};
+  for (int tries = 0; tries < kMostTries; ++tries) {
+    const auto there = std::make_unique<Apart>(), back = std::make_unique<Apart>();
+    Transfers transfers;
+    double read_back = 0, transfer_after = 0;
+    std::uint64_t wrong = 0;
+    const auto produce = [&, &out = *there, &in = *back] {
+      transfers.time(0, true);
+      read_back = transfers.time(0);
+      for (std::uint64_t id = 0; id < kWarmUp + count; ++id) {
+        out.push(messages[id % messages.size()]);
         if (returns) in.pop();
-      });
-      return;
-    }
-    std::uint64_t strays = 0;
-    seconds = seconds_for_each(count, [&](std::uint64_t id) {
-      const Message message = out.pop();
-      // So that all of it is read.
-      asm volatile("" : : "m"(message));
-      strays += message.id != id ? 1 : 0;
-      if (returns) in.push(message);
-    });
-    wrong = strays;
-  });
-  if (wrong != 0) throw memferry::Error::invalid("a queue on this machine gave wrong messages");
-  return seconds;
+      }
+      transfers.time(0);
+    };
+    const auto consume = [&, &in = *there, &out = *back] {
+      time_core(sample);
+      sample.overlapped = transfers.time(1, true);
+      sample.transfer = transfers.time(1);
+      std::uint64_t strays = 0;
+      const auto take = [&](std::uint64_t id) {
+        const Message message = in.pop();
+        // So that all of it is read.
+        asm volatile("" : : "m"(message));
+        strays += message.id != id % messages.size() ? 1 : 0;
+        if (returns) out.push(message);
+      };
+      seconds_for_each(kWarmUp, take);
+      sample.queue = seconds_for_each(count, take);
+      transfer_after = transfers.time(1);
+      wrong = strays;
+    };
+    on_two_cores([&](int side) { side == 0 ? produce() : consume(); });
+    if (wrong != 0) throw memferry::Error::invalid("a queue on this machine gave wrong messages");
+    sample.migrates = read_back > sample.transfer / 2;
+    if (std::abs(transfer_after - sample.transfer) < sample.transfer / 4) break;
+  }
+  return sample;
 }
 
 }  // namespace
 
-Latencies measure_latencies() {
-  constexpr int kAdditions = 16;
-  std::uint64_t sum = 0;
-  const auto add = [&](std::uint64_t more) {
-#pragma GCC unroll kAdditions
-    for (int done = 0; done < kAdditions; ++done) {
-      sum += more;
-      asm volatile("" : "+r"(sum));
-    }
-  };
-  std::atomic<std::uint64_t> word{0};
-  return {
-      .cycle = seconds_for_each(100'000, add) / kAdditions,
-      .pause = seconds_for_each(10'000, [](auto) { relax(); }),
-      .atomic = seconds_for_each(50'000, [&](std::uint64_t at) { word.compare_exchange_strong(at, at + 1); }),
-      .transfer = transfer_time()};
-}
-
-double measure_queue(std::string_view queue, Pattern pattern, std::uint64_t count) {
+Sample measure(std::string_view queue, Pattern pattern, std::uint64_t count) {
   if (queue == "lock-free") return time_queue<LockFree>(pattern, count);
   return queue == "locked" ? time_queue<Locked>(pattern, count) : time_queue<OwnChannel>(pattern, count);
 }

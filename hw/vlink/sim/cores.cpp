@@ -23,7 +23,9 @@ Thread* Thread::running() noexcept { return running_thread; }
 Cores::Cores(Chip& chip)
     : chip_(chip),
       spin_time_(chip.parameters.os.spin + 4 * chip.parameters.router_latency + 16),
-      cores_(chip.parameters.cores) {}
+      cores_(chip.parameters.cores) {
+  for (unsigned core = 0; core < cores_.size(); ++core) units_.emplace_back(core, chip.parameters, chip.memory, chip.timeline);
+}
 
 Thread& Cores::spawn(const ThreadOptions& options, std::function<void()> work) {
   if (options.core >= cores_.size()) {
@@ -125,15 +127,15 @@ std::exception_ptr Cores::run_all() {
   return std::exchange(failure_, nullptr);
 }
 
-void Cores::line_changed(unsigned core, LineNumber line, Cycle at) {
+void Cores::publish_stores() noexcept {
+  for (LoadStoreUnit& unit : units_) unit.publish();
+}
+
+void Cores::line_changed(unsigned core, LineNumber line) {
   // The core's other threads look afresh when they get it back.
   Thread* thread = cores_[core].running;
   if (thread == nullptr || std::ranges::find(thread->watched_, line) == thread->watched_.end()) return;
-  if (thread->is_storing_) {
-    chip_.memory.watch(core, line);
-  } else {
-    thread->tell(at);
-  }
+  thread->tell(chip_.timeline.now);
 }
 
 void Cores::wake(const ParkWord& word, Cycle at) {

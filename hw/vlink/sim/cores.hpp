@@ -47,7 +47,10 @@ class Cores {
   [[nodiscard]] bool slice_is_over(const Thread& self) const noexcept { return left_of_slice(self) == 0; }
   [[nodiscard]] Cycle spin_time() const noexcept { return spin_time_; }
 
-  void line_changed(unsigned core, LineNumber line, Cycle at);
+  [[nodiscard]] LoadStoreUnit& unit_of(unsigned core) noexcept { return units_[core]; }
+  void publish_stores() noexcept;
+
+  void line_changed(unsigned core, LineNumber line);
   void wake(const ParkWord& word, Cycle at);
   void unselect(const CacheLine& line) noexcept;
 
@@ -75,6 +78,7 @@ class Cores {
   Chip& chip_;
   const Cycle spin_time_;
   std::vector<Core> cores_;
+  std::deque<LoadStoreUnit> units_;
   std::deque<Thread> threads_;
   std::vector<Thread*> alive_, ended_;
 

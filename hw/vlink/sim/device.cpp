@@ -104,7 +104,7 @@ class RealDevice final : public Device, private Actor {
   }
 
   void land(const Injection& injection, Cycle now) {
-    const bool accepted = chip_.system.inject(injection, now);
+    const bool accepted = chip_.system.inject(injection);
     outcomes_.add(cross(now + chip_.parameters.l1.latency, Memory::Packet::header),
                   {injection.link, accepted});
     if (!trace::enabled()) return;
@@ -159,7 +159,7 @@ class IdealDevice final : public Device {
     }
     for (; !link.lines.empty() && !link.requests.empty(); link.requests.pop_front()) {
       const Injection injection{packet.link, link.requests.front(), false, link.lines.front()};
-      if (chip_.system.inject(injection, chip_.timeline.now)) link.lines.pop_front();
+      if (chip_.system.inject(injection)) link.lines.pop_front();
     }
     return Answer::accepted;
   }

@@ -39,6 +39,7 @@ class LockFreeQueue final : public SharedTransport {
   };
 
   bool try_put(std::span<const std::byte> unit) override {
+    tail_.load_early();
     const std::uint32_t fresh = take_free_node();
     if (fresh == kNull) return false;
     Node& filled = node(fresh);
@@ -61,13 +62,17 @@ class LockFreeQueue final : public SharedTransport {
 
   bool try_take(std::span<std::byte> unit) override {
     while (true) {
-      Pointer head = head_.load(), tail = tail_.load();
+      tail_.load_early();
+      Pointer head = head_.load();
+      node(head.node).next.load_early();
+      Pointer tail = tail_.load();
       const Pointer next = node(head.node).next.load();
       if (head != head_.load()) continue;
       if (head.node == tail.node) {
         if (next.node == kNull) return false;
         tail_.compare_exchange(tail, tail.to(next.node));
       } else if (next.node != kNull) {
+        free_.load_early();
         Thread::running()->load(node(next.node).address + sizeof(Pointer), unit_);
         std::ranges::copy(node(next.node).bytes, unit.begin());
         if (head_.compare_exchange(head, head.to(next.node))) return free_node(head.node), true;

@@ -54,29 +54,47 @@ Cycle Memory::send(Cycle at, Packet packet) noexcept {
   return bus_.book(at, cycles) - 1;
 }
 
-bool Memory::holds(unsigned core, LineNumber line, bool to_write) noexcept {
-  const Tags::Way* way = private_[core].find(line);
-  return way != nullptr && (way->exclusive || !to_write);
+Cycle Memory::use(unsigned core, LineNumber line, bool to_write) noexcept {
+  Tags::Way& way = *private_[core].find(line);
+  private_[core].use(way);
+  if (to_write) way.dirty = way.written = true;
+  return way.ready;
 }
 
-Cycle Memory::obtain(unsigned core, LineNumber line, bool to_write, Cycle at) {
+Memory::Lookup Memory::look_up(unsigned core, LineNumber line, bool to_write, Cycle at) {
+  Entry& state = entry(line);
+  const Cycle arrival = cross(at + parameters_.l1.latency, Packet::header);
+  const Cycle done = std::max(arrival, state.free_at) + parameters_.llc.latency;
+  const bool is_contended = state.queued++ != 0 || (state.sharers & ~bit(core)) != 0;
+  // Only further readers of a shared line need not wait for each other.
+  if (is_contended && (to_write || state.is_owned)) {
+    state.free_at = done + 2 * parameters_.bus.latency + parameters_.l1.latency;
+  }
+  state.is_owned = to_write || !is_contended;
+  return {done, is_contended};
+}
+
+Cycle Memory::fill(unsigned core, LineNumber line, bool to_write, Cycle looked_up) {
   Tags& cache = private_[core];
   Tags::Way* way = cache.find(line);
-  if (way == nullptr || (to_write && !way->exclusive)) {
-    const bool has_data = way != nullptr;
-    if (!has_data) evict(core, *(way = &cache.victim_for(line)), at);
-    stats_.upgrades += has_data ? 1 : 0;
-    const Cycle ready = serve_miss(core, line, to_write, has_data, at + parameters_.l1.latency);
-    *way = {.line = line, .ready = ready, .exclusive = entry(line).sharers == bit(core)};
-  }
-  way->dirty |= to_write;
+  const bool has_data = way != nullptr;
+  stats_.upgrades += has_data ? 1 : 0;
+  if (!has_data) evict(core, *(way = &cache.victim_for(line)), looked_up);
+
+  Entry& state = entry(line);
+  const std::uint64_t others = state.sharers & ~bit(core);
+  const Tags::Way* peer = others != 0 ? private_[std::countr_zero(others)].find(line) : nullptr;
+  const bool migrates = peer != nullptr && peer->written && parameters_.llc_migrates != 0;
+  const Cycle ready = serve_miss(core, line, to_write || migrates, has_data, looked_up);
+  *way = {.line = line, .ready = ready, .exclusive = state.sharers == bit(core), .dirty = to_write || migrates};
   cache.use(*way);
-  return std::max(at, way->ready);
+  if (--state.queued == 0) state.is_owned = way->exclusive;
+  if (way->exclusive) state.free_at = std::max(state.free_at, ready);
+  return ready;
 }
 
-Cycle Memory::serve_miss(unsigned core, LineNumber line, bool to_write, bool has_data, Cycle at) {
+Cycle Memory::serve_miss(unsigned core, LineNumber line, bool to_write, bool has_data, Cycle looked_up) {
   Entry& state = entry(line);
-  const Cycle looked_up = std::max(cross(at, Packet::header), state.free_at) + parameters_.llc.latency;
   const std::uint64_t others = state.sharers & ~bit(core);
 
   // An owner supplies the data, and so does a sharer if the last level has dropped the line.
@@ -92,23 +110,21 @@ Cycle Memory::serve_miss(unsigned core, LineNumber line, bool to_write, bool has
     }
   }
   state.sharers = (to_write ? 0 : others) | bit(core);
-  // Only further readers of a shared line need not wait for each other.
-  if (to_write || from_peer || others == 0) state.free_at = done;
   return done;
 }
 
 // Returns when the answer reaches the core that asked.
 Cycle Memory::snoop(unsigned core, LineNumber line, bool invalidates, bool supplies, Cycle at) {
   Tags::Way& way = *private_[core].find(line);
-  const Cycle arrival = cross(at, Packet::header);
+  const Cycle arrival = std::max(cross(at, Packet::header), way.ready);
   ++stats_.snoops;
-  if (way.pushable) tell_watchers(line, arrival);
+  if (invalidates || way.pushable) listener_(core, line);
   if (invalidates) {
     ++stats_.invalidations;
     way = {};
   } else {
     fill_shared(line, arrival).dirty |= way.dirty;
-    way.exclusive = way.dirty = way.pushable = false;
+    way.exclusive = way.dirty = way.written = way.pushable = false;
   }
   return cross(arrival + parameters_.l1.latency, supplies ? Packet::line : Packet::header);
 }
@@ -140,26 +156,13 @@ Tags::Way& Memory::fill_shared(LineNumber line, Cycle at) {
 void Memory::evict(unsigned core, Tags::Way& way, Cycle at) {
   if (way.line == Tags::kNoLine) return;
   if (way.dirty) fill_shared(way.line, cross(at, Packet::line)).dirty = true;
-  if (way.pushable) tell_watchers(way.line, at);
+  listener_(core, way.line);
   entry(way.line).sharers &= ~bit(core);
   way = {};
 }
 
 void Memory::evict_all(unsigned core, Cycle at) {
   for (Tags::Way& way : private_[core].all()) evict(core, way, at);
-}
-
-void Memory::commit(LineNumber line, Cycle at) {
-  Entry& state = entry(line);
-  state.free_at = std::max(state.free_at, at);
-  // A sharer's copy goes one crossing before the writer hears of that.
-  if (state.watchers != 0) tell_watchers(line, at - std::min(at, parameters_.bus.latency));
-}
-
-void Memory::tell_watchers(LineNumber line, Cycle at) {
-  for (std::uint64_t rest = std::exchange(entry(line).watchers, 0); rest != 0; rest &= rest - 1) {
-    listener_(std::countr_zero(rest), line, at);
-  }
 }
 
 bool Memory::is_pushable(unsigned core, LineNumber line) noexcept {

@@ -1,6 +1,6 @@
 // The timing of private caches, a shared last level, MESI with a directory, the interconnect and DRAM.
-// It holds no data. Accesses must come in the order of their times; each changes all states at once and
-// returns when it will be complete, and later ones to the same line queue behind it.
+// It holds no data. A miss has two steps: it joins its line's queue at the directory, and it takes effect when
+// its snoops arrive. Until then the other cores go on using their copies.
 #pragma once
 
 #include <functional>
@@ -43,6 +43,7 @@ class Tags {
     Cycle ready = 0;
     std::uint64_t used = 0;
     bool exclusive = false, dirty = false, pushable = false;
+    bool written = false;  // Since it came to this cache.
   };
 
   explicit Tags(const Parameters::Level& level)
@@ -71,24 +72,30 @@ class Memory {
  public:
   enum class Packet { header, line };
 
-  /// Hears that a watched line was written, filled or taken from a core, and when that core can tell.
-  using Listener = std::function<void(unsigned core, LineNumber line, Cycle at)>;
+  /// Hears that a core has lost a line, or its pushable bit.
+  using Listener = std::function<void(unsigned core, LineNumber line)>;
 
   Memory(const Parameters& parameters, Stats& stats, Listener listener);
 
   /// Whole lines that were never used. `warm` ones begin in the last level, as if just initialised.
   [[nodiscard]] Address allocate(std::uint64_t bytes, bool warm);
 
-  /// Returns when the core has the line, to read or else alone.
-  Cycle obtain(unsigned core, LineNumber line, bool to_write, Cycle at);
-  [[nodiscard]] bool holds(unsigned core, LineNumber line, bool to_write) noexcept;
+  [[nodiscard]] bool holds(unsigned core, LineNumber line, bool to_write) noexcept {
+    const Tags::Way* way = private_[core].find(line);
+    return way != nullptr && (way->exclusive || !to_write);
+  }
 
-  /// Says that a store to a line that the core has obtained is complete `at` that time.
-  void commit(LineNumber line, Cycle at);
+  /// A hit. Returns when the line's data is, or was, there.
+  Cycle use(unsigned core, LineNumber line, bool to_write) noexcept;
 
-  /// Asks for one call of the listener.
-  void watch(unsigned core, LineNumber line) { entry(line).watchers |= bit(core); }
-  void tell_watchers(LineNumber line, Cycle at);
+  struct Lookup {
+    Cycle done;
+    bool is_contended;  ///< If not, no other core can tell when the miss takes effect.
+  };
+  [[nodiscard]] Lookup look_up(unsigned core, LineNumber line, bool to_write, Cycle at);
+
+  /// The second step of a miss. Returns when the core has the line.
+  Cycle fill(unsigned core, LineNumber line, bool to_write, Cycle looked_up);
 
   /// Returns when a packet that is ready `at` that time has left for its destination.
   Cycle send(Cycle at, Packet packet) noexcept;
@@ -100,15 +107,17 @@ class Memory {
 
  private:
   struct Entry {
-    std::uint64_t sharers = 0, watchers = 0;  // A bit for each core.
+    std::uint64_t sharers = 0;  // A bit for each core.
     Cycle free_at = 0;
+    unsigned queued = 0;     // Misses between their two steps.
+    bool is_owned = false;  // One core will have it alone, after those.
   };
   static constexpr LineNumber kLinesInPage = 1024;
 
   static std::uint64_t bit(unsigned core) noexcept { return std::uint64_t{1} << core; }
   Entry& entry(LineNumber line);
   Cycle cross(Cycle at, Packet packet) noexcept { return send(at, packet) + parameters_.bus.latency; }
-  Cycle serve_miss(unsigned core, LineNumber line, bool to_write, bool has_data, Cycle at);
+  Cycle serve_miss(unsigned core, LineNumber line, bool to_write, bool has_data, Cycle looked_up);
   Cycle snoop(unsigned core, LineNumber line, bool invalidates, bool supplies, Cycle at);
   Cycle read_shared(LineNumber line, Cycle at);
   Tags::Way& fill_shared(LineNumber line, Cycle at);

@@ -12,6 +12,8 @@ namespace memferry::vlink::sim {
 class MessageQueue : public std::enable_shared_from_this<MessageQueue> {
  public:
   MessageQueue(std::shared_ptr<Chip> chip, std::size_t message_bytes, QueueOptions options);
+  MessageQueue(const MessageQueue&) = delete;
+  ~MessageQueue() { chip_->cores.publish_stores(); }
 
   void open(Access access) { end_of(chip_->caller(), access); }
   void push(std::span<const std::byte> message);

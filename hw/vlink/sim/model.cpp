@@ -60,7 +60,7 @@ Chip::Chip(const QueueKind& of_queues, const Parameters& given)
       parameters(given),
       noise(given.noise.seed),
       memory(parameters, stats,
-             [this](unsigned core, LineNumber line, Cycle at) { cores.line_changed(core, line, at); }),
+             [this](unsigned core, LineNumber line) { cores.line_changed(core, line); }),
       cores(*this),
       system(*this, kind.home == Home::ideal_router) {}
 

@@ -35,8 +35,15 @@ void mirrored(Operation operation) {
 struct ModelPolicy {
   template <class T>
   struct Atomic {
-    [[nodiscard]] T load(std::memory_order /*order*/ = {}) const noexcept { return read(this, 1), value; }
-    void store(T next, std::memory_order /*order*/ = {}) noexcept { wrote(this, 1), value = next; }
+    [[nodiscard, gnu::noinline]] T load(std::memory_order /*order*/ = {}) const noexcept {
+      T seen = value;
+      mirrored([&](Thread& self, const Mirror& mirror) { seen = self.load_word(mirror.of(this), value); });
+      return seen;
+    }
+    [[gnu::noinline]] void store(T next, std::memory_order /*order*/ = {}) noexcept {
+      if (active_mirror == nullptr) value = next;
+      mirrored([&](Thread& self, const Mirror& mirror) { self.store_word(mirror.of(this), value, next); });
+    }
     T exchange(T next) noexcept { return modify(this), std::exchange(value, next); }
     T fetch_add(T more) noexcept { return modify(this), std::exchange(value, value + more); }
     T fetch_or(T bits) noexcept { return modify(this), std::exchange(value, value | bits); }
@@ -50,7 +57,7 @@ struct ModelPolicy {
 
   template <class T>
   static T load_own(const Atomic<T>& word) noexcept {
-    return word.value;
+    return word.load();
   }
 
   [[gnu::noinline]] static void read(const void* at, std::size_t bytes) noexcept {

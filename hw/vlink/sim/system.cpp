@@ -204,7 +204,7 @@ Status System::withdraw(Thread& self, Endpoint endpoint) {
   return status_of(self, device_->send(self, packet));
 }
 
-bool System::inject(const Injection& injection, Cycle now) {
+bool System::inject(const Injection& injection) {
   const LineNumber number = injection.target.address / kLineBytes;
   const auto found = lines_.find(injection.target.address);
   const bool accepted = found != lines_.end() && chip_.memory.is_pushable(injection.target.core, number) &&
@@ -217,7 +217,7 @@ bool System::inject(const Injection& injection, Cycle now) {
   if (!accepted) return false;
   found->second->bytes_ = injection.line;
   if (!found->second->registered_) chip_.memory.set_pushable(injection.target.core, number, false);
-  chip_.memory.tell_watchers(number, now);
+  chip_.cores.line_changed(injection.target.core, number);
   chip_.cores.note_progress();
   return true;
 }

@@ -30,7 +30,7 @@ class System {
   Status withdraw(Thread& self, Endpoint endpoint);
 
   /// Returns whether the cache took it.
-  bool inject(const Injection& injection, Cycle now);
+  bool inject(const Injection& injection);
 
   void add(CacheLine& line) { lines_[line.address_] = &line; }
   void remove(CacheLine& line) noexcept { lines_.erase(line.address_); }

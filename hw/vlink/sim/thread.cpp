@@ -30,8 +30,7 @@ Thread::Thread(Chip& of, ThreadOptions options, std::function<void()> work)
       process(options.process),
       work_(std::move(work)),
       context_(std::make_unique<tasks::Context>(kStackBytes, enter)),
-      stores_(of.parameters.core.stores),
-      misses_(of.parameters.core.misses) {}
+      unit_(of.cores.unit_of(core)) {}
 
 Thread& Thread::caller() {
   Thread* self = running();
@@ -101,65 +100,85 @@ void Thread::compute(Cycle cycles) {
 }
 
 void Thread::watch(LineNumber line) {
-  if (waits_ == 0) return;
-  chip.memory.watch(core, line);
-  if (std::ranges::find(watched_, line) == watched_.end()) watched_.push_back(line);
+  if (waits_ != 0 && std::ranges::find(watched_, line) == watched_.end()) watched_.push_back(line);
+}
+
+void Thread::wait_until(Cycle at) {
+  time = at;
+  catch_up();
 }
 
 Cycle Thread::obtain(LineNumber line, bool to_write) {
-  sync();
-  if (chip.memory.holds(core, line, to_write)) return chip.memory.obtain(core, line, to_write, time);
-  if (misses_.has_room_at() > time) {
-    time = misses_.has_room_at();
-    catch_up();
-  }
-  const Cycle ready = chip.memory.obtain(core, line, to_write, time);
-  misses_.add(ready);
-  return ready;
-}
-
-// A thread's own store is no news to it.
-void Thread::commit(LineNumber line, Cycle at) {
-  is_storing_ = true;
-  chip.memory.commit(line, at);
-  is_storing_ = false;
+  for (Cycle again = 0; (again = unit_.request(line, to_write)) > time;) wait_until(again);
+  return chip.memory.use(core, line, to_write);
 }
 
 void Thread::load(Address at, std::uint64_t bytes) {
+  const LineNumber first = at / kLineBytes, end = (at + bytes - 1) / kLineBytes + 1;
   Cycle ready = 0;
-  for (LineNumber line = at / kLineBytes; line * kLineBytes < at + bytes; ++line, ++time) {
+  for (LineNumber line = first, asked = first; line < end; ++line, ++time) {
+    sync();
+    // The lines of one range do not depend on each other, so their misses overlap.
+    const LineNumber ahead = std::min(end, line + chip.parameters.core.misses);
+    for (; end - first > 1 && asked < ahead && unit_.has_room_for_miss_at() <= time; ++asked) {
+      if (asked >= line) unit_.request(asked, false);
+    }
     ready = std::max(ready, obtain(line, false));
-    if (line == at / kLineBytes) watch(line);
+    if (line == first) watch(line);
   }
   time = std::max(time, ready);
 }
 
+const void* Thread::locate_word(Address at, const void* word) {
+  sync();
+  const void* found = unit_.forward(word);
+  const Cycle ready = found != nullptr ? 0 : obtain(at / kLineBytes, false);
+  time = std::max(time + 1, ready);
+  watch(at / kLineBytes);
+  return found != nullptr ? found : word;
+}
+
 void Thread::store(Address at, std::uint64_t bytes) {
-  for (LineNumber line = at / kLineBytes; line * kLineBytes < at + bytes; ++line, ++time) {
-    time = std::max(time, stores_.has_room_at());
-    stores_done_ = std::max(stores_done_, obtain(line, true));
-    stores_.add(stores_done_);
-    commit(line, stores_done_);
-  }
+  for (LineNumber line = at / kLineBytes; line * kLineBytes < at + bytes; ++line) issue({line});
 }
 
-void Thread::read_modify_write(Address at) {
-  const LineNumber line = at / kLineBytes;
-  const Cycle ready = obtain(line, true);
-  time = std::max(ready, stores_done_) + chip.parameters.core.atomic;
-  commit(line, time);
-  watch(line);
-}
-
-void Thread::prefetch(Address at, bool to_write) {
-  obtain(at / kLineBytes, to_write);
+void Thread::issue(const LoadStoreUnit::Store& store) {
+  sync();
+  wait_for_stores(chip.parameters.core.stores - 1);
+  unit_.store(store);
   ++time;
 }
 
+void Thread::wait_for_stores(std::size_t left) {
+  if (unit_.stores() <= left) return;
+  unit_.tell_when_left(left, *this);
+  block();
+}
+
+void Thread::prefetch(Address at, bool to_write) {
+  sync();
+  unit_.request(at / kLineBytes, to_write);
+  ++time;
+}
+
+void Thread::load_early(Address at) {
+  sync();
+  unit_.request(at / kLineBytes, false);
+}
+
 void Thread::own(Address at) {
-  const Cycle ready = obtain(at / kLineBytes, true);
-  time = std::max(time + 1, ready);
-  watch(at / kLineBytes);
+  const LineNumber line = at / kLineBytes;
+  sync();
+  unit_.request(line, true);
+  wait_for_stores(0);
+  const Cycle ready = obtain(line, true);
+  time = std::max({time + 1, ready, unit_.stored_at()});
+  watch(line);
+}
+
+void Thread::read_modify_write(Address at) {
+  own(at);
+  time += chip.parameters.core.atomic - 1;
 }
 
 Cycle Thread::relax(Cycle since) {

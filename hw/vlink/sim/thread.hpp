@@ -4,14 +4,14 @@
 // caller then does to the real data happens in the order of simulated time.
 #pragma once
 
+#include <cstring>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "memferry/vlink/instructions.hpp"
-#include "memory.hpp"
+#include "load_store_unit.hpp"
 #include "tasks/context.hpp"
-#include "timeline.hpp"
 
 namespace memferry::vlink::sim {
 
@@ -27,21 +27,6 @@ class Chore {
 
   /// What the thread still waits for before it may end, or nothing.
   [[nodiscard]] virtual std::string owed() const { return {}; }
-};
-
-/// The times at which the last few operations of a kind are complete.
-class Window {
- public:
-  explicit Window(std::size_t size) : done_(size) {}
-  [[nodiscard]] Cycle has_room_at() const noexcept { return done_[next_]; }
-  void add(Cycle done) noexcept {
-    done_[next_] = done;
-    if (++next_ == done_.size()) next_ = 0;
-  }
-
- private:
-  std::vector<Cycle> done_;
-  std::size_t next_ = 0;
 };
 
 class Thread final : public Actor {
@@ -67,11 +52,27 @@ class Thread final : public Actor {
   // Each takes a cycle for a line. A load waits for its data, a store only for room in the store buffer.
   void load(Address at, std::uint64_t bytes = 1);
   void store(Address at, std::uint64_t bytes = 1);
-  void read_modify_write(Address at);
   void prefetch(Address at, bool to_write);
+  void load_early(Address at);
 
-  /// Waits until the core has the line alone, with its own stores to it complete.
+  /// The same for a word that other threads race for. `word` is the host's copy of it.
+  template <class T>
+  [[nodiscard]] T load_word(Address at, const T& word) {
+    T value;
+    std::memcpy(&value, locate_word(at, &word), sizeof value);
+    return value;
+  }
+  template <class T>
+  void store_word(Address at, T& word, const T& value) {
+    static_assert(sizeof(T) <= sizeof(std::uint64_t));
+    LoadStoreUnit::Store store{at / kLineBytes, &word, 0, sizeof(T)};
+    std::memcpy(&store.value, &value, sizeof(T));
+    issue(store);
+  }
+
+  /// Waits until the store buffer is empty and the core has the line alone.
   void own(Address at);
+  void read_modify_write(Address at);
 
   /// Polls until `attempt` returns true. While none of the lines that the last attempt read can have changed,
   /// it skips the looks, which would only hit the cache. If the model stops it throws, unless `reason` is
@@ -135,21 +136,23 @@ class Thread final : public Actor {
   void do_chores();
   void catch_up();
   void disturb();
+  void wait_until(Cycle at);
   Cycle obtain(LineNumber line, bool to_write);
-  void commit(LineNumber line, Cycle at);
+  const void* locate_word(Address at, const void* word);
+  void issue(const LoadStoreUnit::Store& store);
+  void wait_for_stores(std::size_t left);
   void watch(LineNumber line);
 
   std::function<void()> work_;
   std::unique_ptr<tasks::Context> context_;
   Exceptions exceptions_{};
 
-  Window stores_, misses_;
-  Cycle stores_done_ = 0;
+  LoadStoreUnit& unit_;
 
   unsigned waits_ = 0;              // Nested, as for a lock within an attempt.
   const Reason* reason_ = nullptr;  // Set once the outermost wait's first attempt has failed.
   std::vector<LineNumber> watched_;
-  bool has_news_ = false, is_skipping_ = false, is_storing_ = false;
+  bool has_news_ = false, is_skipping_ = false;
   std::vector<std::weak_ptr<Chore>> chores_;
 };
 
@@ -159,11 +162,12 @@ class Word {
  public:
   explicit Word(Address at, T value = {}) noexcept : at_(at), value_(value) {}
 
-  [[nodiscard]] T load() const { return Thread::running()->load(at_), value_; }
-  void store(T value) {
-    Thread::running()->store(at_);
-    value_ = value;
-  }
+  [[nodiscard]] T load() const { return Thread::running()->load_word(at_, value_); }
+
+  /// Begins a load that an out-of-order core would, because its address depends on no miss under way.
+  void load_early() const { Thread::running()->load_early(at_); }
+
+  void store(T value) { Thread::running()->store_word(at_, value_, value); }
   T exchange(T value) { return Thread::running()->read_modify_write(at_), std::exchange(value_, value); }
 
   /// On failure `expected` becomes what was there.
