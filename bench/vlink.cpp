@@ -33,7 +33,6 @@ void print_stats(const std::string& name, const std::string& who, const vl::Stat
   print("µs", stats.seconds * 1e6);
   print("snoops", stats.snoops);
   print("invalidations", stats.invalidations);
-  print("upgrades", stats.upgrades);
   print("DRAM lines", stats.memory_lines);
   print("% bus", 100.0 * static_cast<double>(stats.bus_cycles) / static_cast<double>(stats.cycles));
   if (stats.injections == 0) return;
@@ -130,6 +129,12 @@ vl::Config like_this_machine(const Sample& measured) {
   return config;
 }
 
+/// Whether the two CPUs seem to share a core, a last-level cache or neither.
+const char* distance_of(const Sample& sample) {
+  const double cycles = sample.transfer / sample.cycle;
+  return cycles < 45 ? "one core" : cycles < 250 ? "near cores" : "far cores";
+}
+
 /// A virtual machine's cores may move, so each sample has latencies of its own.
 void check_against_hardware(const Experiment& it) {
   const std::uint64_t count = Size{it.scale}.of(100'000);
@@ -141,15 +146,17 @@ void check_against_hardware(const Experiment& it) {
         const Pair pair(model, pattern, [count](std::uint64_t id) { return id < count; });
         model.run();
         const double modelled = model.stats().seconds / static_cast<double>(count);
+        const std::string cores = it.name + ", " + distance_of(sample);
         const std::string name =
-            it.name + (pattern == Pattern::stream ? ", stream, " : ", round trip, ") + queue;
+            cores + (pattern == Pattern::stream ? ", stream, " : ", round trip, ") + queue;
         bench::print_sample(name, "hardware", "ns", sample.queue * 1e9);
         bench::print_sample(name, "model", "ns", modelled * 1e9);
         bench::print_sample(name, "model", "x the hardware's", modelled / sample.queue);
         for (const auto& [what, seconds] :
-             {std::pair("line transfer", sample.transfer), std::pair("overlapped line", sample.overlapped), std::pair("pause", sample.pause),
-              std::pair("atomic", sample.atomic), std::pair("cycle", sample.cycle)}) {
-          bench::print_sample(it.name + ", " + what, "hardware", "ns", seconds * 1e9);
+             {std::pair("line transfer", sample.transfer), std::pair("overlapped line", sample.overlapped),
+              std::pair("pause", sample.pause), std::pair("atomic", sample.atomic),
+              std::pair("cycle", sample.cycle)}) {
+          bench::print_sample(cores + ", " + what, "hardware", "ns", seconds * 1e9);
         }
       }
     }

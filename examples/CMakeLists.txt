@@ -16,3 +16,8 @@ target_link_libraries(sum_file_c PRIVATE memferry::memferry)
 
 find_package(ZLIB REQUIRED)
 target_link_libraries(placement PRIVATE ZLIB::ZLIB)
+
+add_executable(what_if what_if.cpp)
+target_link_libraries(what_if PRIVATE memferry::vlink)
+# The model charges for each basic block that the kernels run.
+target_compile_options(what_if PRIVATE -O1 -fsanitize-coverage=trace-pc)

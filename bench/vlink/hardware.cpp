@@ -91,7 +91,8 @@ void time_core(Sample& sample) {
   std::atomic<std::uint64_t> word{0};
   sample.cycle = seconds_for_each(20'000, add) / kAdditions;
   sample.pause = seconds_for_each(2000, [](auto) { relax(); });
-  sample.atomic = seconds_for_each(10'000, [&](std::uint64_t at) { word.compare_exchange_strong(at, at + 1); });
+  sample.atomic =
+      seconds_for_each(10'000, [&](std::uint64_t at) { word.compare_exchange_strong(at, at + 1); });
 }
 
 struct LockFree {

@@ -9,7 +9,7 @@ inline constexpr const char* kThesisConf = R"conf(@thesis_conf@)conf";
 ]])
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_library(memferry_vlink SHARED ${sources})
+add_library(memferry_vlink SHARED ${only_on_request} ${sources})
 add_library(memferry::vlink ALIAS memferry_vlink)
 unite_by_folder(memferry_vlink ${sources})
 target_include_directories(memferry_vlink

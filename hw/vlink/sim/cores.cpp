@@ -24,7 +24,8 @@ Cores::Cores(Chip& chip)
     : chip_(chip),
       spin_time_(chip.parameters.os.spin + 4 * chip.parameters.router_latency + 16),
       cores_(chip.parameters.cores) {
-  for (unsigned core = 0; core < cores_.size(); ++core) units_.emplace_back(core, chip.parameters, chip.memory, chip.timeline);
+  for (unsigned core = 0; core < cores_.size(); ++core)
+    units_.emplace_back(core, chip.parameters, chip.memory, chip.timeline);
 }
 
 Thread& Cores::spawn(const ThreadOptions& options, std::function<void()> work) {

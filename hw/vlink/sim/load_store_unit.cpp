@@ -13,7 +13,11 @@ void make_visible(LoadStoreUnit::Store& store) noexcept {
 }  // namespace
 
 LoadStoreUnit::LoadStoreUnit(unsigned core, const Parameters& parameters, Memory& memory, Timeline& timeline)
-    : core_(core), parameters_(parameters), memory_(memory), timeline_(timeline), miss_ends_(parameters.core.misses) {}
+    : core_(core),
+      parameters_(parameters),
+      memory_(memory),
+      timeline_(timeline),
+      miss_ends_(parameters.core.misses) {}
 
 Cycle LoadStoreUnit::request(LineNumber line, bool to_write) {
   const Cycle now = timeline_.now;
@@ -63,7 +67,8 @@ void LoadStoreUnit::drain() {
     stored_at_ = std::max(timeline_.now, memory_.use(core_, oldest.line, true)) + 1;
     make_visible(oldest);
     stores_.pop_front();
-    if (waiter_ != nullptr && stores_.size() <= awaited_) timeline_.plan(*std::exchange(waiter_, nullptr), timeline_.now);
+    if (waiter_ != nullptr && stores_.size() <= awaited_)
+      timeline_.plan(*std::exchange(waiter_, nullptr), timeline_.now);
   }
 }
 

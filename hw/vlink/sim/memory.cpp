@@ -86,7 +86,8 @@ Cycle Memory::fill(unsigned core, LineNumber line, bool to_write, Cycle looked_u
   const Tags::Way* peer = others != 0 ? private_[std::countr_zero(others)].find(line) : nullptr;
   const bool migrates = peer != nullptr && peer->written && parameters_.llc_migrates != 0;
   const Cycle ready = serve_miss(core, line, to_write || migrates, has_data, looked_up);
-  *way = {.line = line, .ready = ready, .exclusive = state.sharers == bit(core), .dirty = to_write || migrates};
+  *way = {
+      .line = line, .ready = ready, .exclusive = state.sharers == bit(core), .dirty = to_write || migrates};
   cache.use(*way);
   if (--state.queued == 0) state.is_owned = way->exclusive;
   if (way->exclusive) state.free_at = std::max(state.free_at, ready);

@@ -1,6 +1,6 @@
 // The timing of private caches, a shared last level, MESI with a directory, the interconnect and DRAM.
-// It holds no data. A miss has two steps: it joins its line's queue at the directory, and it takes effect when
-// its snoops arrive. Until then the other cores go on using their copies.
+// It holds no data. A miss has two steps: it joins its line's queue at the directory, and it takes effect
+// when its snoops arrive. Until then the other cores go on using their copies.
 #pragma once
 
 #include <functional>
@@ -109,7 +109,7 @@ class Memory {
   struct Entry {
     std::uint64_t sharers = 0;  // A bit for each core.
     Cycle free_at = 0;
-    unsigned queued = 0;     // Misses between their two steps.
+    unsigned queued = 0;    // Misses between their two steps.
     bool is_owned = false;  // One core will have it alone, after those.
   };
   static constexpr LineNumber kLinesInPage = 1024;

@@ -59,8 +59,7 @@ Chip::Chip(const QueueKind& of_queues, const Parameters& given)
     : kind(of_queues),
       parameters(given),
       noise(given.noise.seed),
-      memory(parameters, stats,
-             [this](unsigned core, LineNumber line) { cores.line_changed(core, line); }),
+      memory(parameters, stats, [this](unsigned core, LineNumber line) { cores.line_changed(core, line); }),
       cores(*this),
       system(*this, kind.home == Home::ideal_router) {}
 
@@ -108,7 +107,8 @@ Stats Model::stats() const {
 }
 
 void Model::prepare(const GraphShape& shape) {
-  if (sim::Thread::running() != nullptr && chip_->own_thread() == nullptr) std::ignore = chip_->caller();
+  if (sim::Thread::running() != chip_->own_thread())
+    throw Error::invalid("a thread of a model cannot run another");
   std::size_t links = 0;
   for (const GraphShape::Edge& edge : shape.edges) {
     links += std::size_t{shape.kernels[edge.from].replicas} * shape.kernels[edge.to].replicas;

@@ -44,6 +44,6 @@ struct Parameters {
   RouterSettings router;
 };
 
-[[nodiscard]] inline std::string in_quotes(std::string_view name) { return '\'' + std::string(name) + '\''; }
+[[nodiscard]] inline std::string in_quotes(std::string_view name) { return '"' + std::string(name) + '"'; }
 
 }  // namespace memferry::vlink::sim

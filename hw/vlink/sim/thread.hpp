@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "memferry/vlink/instructions.hpp"
 #include "load_store_unit.hpp"
+#include "memferry/vlink/instructions.hpp"
 #include "tasks/context.hpp"
 
 namespace memferry::vlink::sim {
@@ -31,7 +31,7 @@ class Chore {
 
 class Thread final : public Actor {
  public:
-  /// Says what a wait is for, as in "a message on 'jobs' from 'master'".
+  /// Says what a wait is for, as in "a message on jobs from master".
   using Reason = std::function<std::string()>;
 
   Thread(Chip& of, ThreadOptions options, std::function<void()> work);

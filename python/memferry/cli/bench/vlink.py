@@ -23,7 +23,8 @@ SPAMER = ("spamer-zero-delay", "spamer-adaptive", "spamer-tuned", "spamer-paced"
 QUEUES = (*SOFTWARE, "caf", "virtual-link", "ideal", *SPAMER)
 THESIS = ("bitonic", "ping-pong", "halo", "sweep", "incast", "pipeline", "firewall", "FIR")
 _MAIN_QUEUES = ("lock-free", "channel", "virtual-link", "spamer-paced")
-_CHECK = "this machine"
+_CHECK, _SUMMARY = "this machine", "the thesis's eight"
+_QUICK = "^pipeline($| as|, router.latency)|STREAM|threads=4"
 _SWEEPS = (
     ("FIR", "cores", (2, 8, 16, 36), _MAIN_QUEUES),
     ("FIR", "router.producer_entries", (64, 256, 1024), ("virtual-link",)),
@@ -51,7 +52,12 @@ def cases(settings: Settings) -> list[Case]:
     options = settings.model
     if unknown := [name for name in options.queues if name not in QUEUES]:
         raise ValueError(f"the model has no queue {unknown[0]!r}; it has {', '.join(QUEUES)}")
-    chosen = [one for one in experiments(options.changes) if re.search(settings.only, one.case)]
+    only = settings.only or (_QUICK if settings.scale < 0.1 else "")
+    chosen = [
+        one
+        for one in experiments(options.changes)
+        if re.search(only, one.case) or (one.case in THESIS and re.search(only, _SUMMARY))
+    ]
     if options.queues or options.trace:
         chosen = [dataclasses.replace(one, who=options.queues or ["virtual-link"]) for one in chosen]
     if options.trace and [len(one.who) for one in chosen] != [1]:
@@ -143,7 +149,7 @@ def summary(rows: list[Row]) -> list[Row]:
         )
     ]
     return [
-        Row("vlink", "the thesis's eight", who, value, unit, 0, "model")
+        Row("vlink", _SUMMARY, who, value, unit, 0, "model")
         for who, value, unit in figures
         if not math.isnan(value)
     ]
@@ -159,7 +165,7 @@ def panels(rows: list[Row]) -> list[chart.Panel]:
         ),
         _grouped(graphs, "µs", "as a Graph, "),
         _grouped([row for row in rows if row.case.startswith("STREAM")], "µs"),
-        _grouped([row for row in rows if re.match(f"{_CHECK}, (round trip|stream)", row.case)], "ns"),
+        _grouped([row for row in rows if re.match(f"{_CHECK}.*, (round trip|stream)", row.case)], "ns"),
     ]
     found = [panel for panel in drawn if panel]
     labelled = [dataclasses.replace(row, bench="vlink, model") for row in rows]
