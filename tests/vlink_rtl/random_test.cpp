@@ -90,7 +90,7 @@ class Users {
         settings_(random_settings(predictor, dice_)),
         most_links_(std::min(settings_.producer_entries, settings_.consumer_entries)),
         routers_(settings_, seed),
-        queues_(std::min(most_links_, dice_.one_of({1, 3, 10, 40}))) {}
+        queues_(std::min<unsigned>(most_links_, dice_.one_of({1, 3, 10, 40}))) {}
 
   void run(unsigned cycles) {
     network_.change();
@@ -105,9 +105,9 @@ class Users {
   /// With caches that accept everything, each line that is left must arrive and each entry must come free.
   void finish() {
     accept_percent_ = 100;
-    for (std::uint16_t link = 0; link < queues_.size(); ++link) {
-      Queue& queue = queues_[link];
-      if (!queue.open) continue;
+    for (std::uint16_t link = 0; link < most_links_; ++link) {
+      if (link >= queues_.size() || !queues_[link].open) continue;
+      const Queue& queue = queues_[link];
       for (std::uint16_t endpoint = 0; endpoint < kEndpoints; ++endpoint)
         insist({Op::withdraw, link, {0, endpoint}});
       for (unsigned i = 0; !queue.lines.empty(); ++i) {
@@ -225,7 +225,7 @@ class Users {
 
   Dice dice_;
   RouterSettings settings_;
-  unsigned most_links_;
+  std::uint16_t most_links_;
   Routers routers_;
   std::vector<Queue> queues_;
   Network network_{dice_};
