@@ -1,13 +1,12 @@
 #pragma once
 
-#include <pthread.h>
-
 #include <atomic>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <vector>
 
+#include "base/fork_gate.hpp"
 #include "memferry/memory/buffer.hpp"
 
 namespace memferry {
@@ -29,8 +28,8 @@ class AddressBook {
   /// A forked child inherits it whole, as it does the buffers.
   static AddressBook& shared() {
     static auto* const book = [] {
-      pthread_atfork([] { shared().mutex_.lock(); }, [] { shared().mutex_.unlock(); },
-                     [] { shared().mutex_.unlock(); });
+      lock_across_fork([] { shared().mutex_.lock(); }, [] { shared().mutex_.unlock(); },
+                       [] { shared().mutex_.unlock(); });
       return new AddressBook;
     }();
     return *book;

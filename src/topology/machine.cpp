@@ -1,6 +1,5 @@
 #include "memferry/topology/machine.hpp"
 
-#include <pthread.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 #include <iterator>
 #include <mutex>
 
+#include "base/fork_gate.hpp"
 #include "memferry/base/error.hpp"
 #include "memferry/base/size.hpp"
 #include "topology/choice.hpp"
@@ -29,7 +29,7 @@ std::mutex loading;
 
 // A fork in the middle of a load would leave hwloc's own lock held in the child.
 [[maybe_unused]] const int kForkBetweenLoads =
-    pthread_atfork([] { loading.lock(); }, [] { loading.unlock(); }, [] { loading.unlock(); });
+    lock_across_fork([] { loading.lock(); }, [] { loading.unlock(); }, [] { loading.unlock(); });
 
 Place to_place(const Node& node, Kind kind, const Cpus& usable_cpus, std::uint64_t memory_limit) {
   Place place{

@@ -94,3 +94,21 @@ def test_a_note_from_elsewhere_cannot_make_references(store):
 def test_a_process_may_exit_with_durable_copies_in_flight(store):
     code = "for _ in range(20): mf.fill(mf.empty(200_000, place=sys.argv[1]), 1)\nprint('left')"
     assert run_python(code, store.place) == "left"
+
+
+@pytest.mark.whole_process
+def test_a_buffer_that_cannot_be_mapped_is_an_error(store):
+    code = """
+        import resource
+        store = mf.PersistentStore(sys.argv[1])
+        store.create("first", 1)
+        kept = resource.getrlimit(resource.RLIMIT_AS)
+        taken = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (taken + (4 << 20), kept[1]))
+        try:
+            store.create("large", 64 << 20, "u1")
+        except MemoryError as error:
+            print(error)
+        """
+    assert "cannot map" in run_python(code, store.place)
+    assert list(store.list()) == ["first"]

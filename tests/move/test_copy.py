@@ -1,5 +1,6 @@
 import array
 import asyncio
+import os
 import time
 import weakref
 
@@ -169,3 +170,27 @@ def test_ctrl_c_ends_a_wait():
             print(last.done())
     """
     assert run_python(code) == "False"
+
+
+@pytest.mark.whole_process
+@pytest.mark.parametrize("io_uring", ["0", "1"])
+def test_a_fork_does_not_lock_out_the_reads_that_it_waits_for(io_uring, folder):
+    code = """
+        import ctypes, signal, time, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        signal.alarm(100)
+        # Another library's handler, which runs after those of memferry's locks that are first used later.
+        dawdle = ctypes.CFUNCTYPE(None)(lambda: time.sleep(0.02))
+        ctypes.CDLL(None).__register_atfork(dawdle, None, None, None)
+        mapped, room = np.load(sys.argv[1], mmap_mode="r"), mf.empty(32 << 20, "u1")
+        for _ in range(3):
+            # Misaligned, so each read takes a buffer.
+            ticket = mf.copy(room[1:], mapped[:-1], engine="file")
+            if (child := os.fork()) == 0:
+                os._exit(0)
+            os.waitpid(child, 0)
+            ticket.wait()
+        print(room[1:].all())
+        """
+    path = save_cold(folder / "x.npy", np.ones(32 << 20, "u1"))
+    assert run_python(code, path, env={**os.environ, "MEMFERRY_IO_URING": io_uring}) == "True"

@@ -1,11 +1,11 @@
 #include "flow/channel/descriptor.hpp"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #include <mutex>
 #include <vector>
 
+#include "base/fork_gate.hpp"
 #include "memferry/base/fork.hpp"
 
 namespace memferry::named {
@@ -20,12 +20,12 @@ struct OpenDescriptors {
 OpenDescriptors& open_descriptors = *new OpenDescriptors;
 
 [[maybe_unused]] const int kCloseInChild =
-    pthread_atfork([] { open_descriptors.mutex.lock(); }, [] { open_descriptors.mutex.unlock(); },
-                   [] {
-                     for (const int number : open_descriptors.numbers) close(number);
-                     open_descriptors.numbers.clear();
-                     open_descriptors.mutex.unlock();
-                   });
+    lock_across_fork([] { open_descriptors.mutex.lock(); }, [] { open_descriptors.mutex.unlock(); },
+                     [] {
+                       for (const int number : open_descriptors.numbers) close(number);
+                       open_descriptors.numbers.clear();
+                       open_descriptors.mutex.unlock();
+                     });
 
 }  // namespace
 

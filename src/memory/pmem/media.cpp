@@ -1,7 +1,6 @@
 #include "memory/pmem/media.hpp"
 
 #include <libpmem2.h>
-#include <pthread.h>
 #include <sys/mman.h>
 
 #include <cerrno>
@@ -9,6 +8,7 @@
 #include <mutex>
 #include <utility>
 
+#include "base/fork_gate.hpp"
 #include "memferry/base/error.hpp"
 #include "memory/pages.hpp"
 
@@ -29,8 +29,8 @@ struct Registry {
 
 Registry& registry() {
   static auto* const shared = [] {
-    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
-                   [] { registry().mutex.unlock(); });
+    lock_across_fork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
+                     [] { registry().mutex.unlock(); });
     return new Registry;
   }();
   return *shared;
@@ -54,7 +54,10 @@ template <class T, int (*kDelete)(T**)>
 struct Owned {
   Owned() = default;
   Owned(const Owned&) = delete;
-  ~Owned() { kDelete(&pointer); }
+  // pmem2_map_delete crashes on null, which is what a refused mapping leaves.
+  ~Owned() {
+    if (pointer != nullptr) kDelete(&pointer);
+  }
   T* pointer = nullptr;
 };
 

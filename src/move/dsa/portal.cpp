@@ -1,7 +1,6 @@
 #include "move/dsa/portal.hpp"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -9,6 +8,7 @@
 #include <mutex>
 #include <vector>
 
+#include "base/fork_gate.hpp"
 #include "memferry/base/error.hpp"
 #include "move/dsa/instructions.hpp"
 
@@ -51,7 +51,7 @@ void close_in_child() {
 }
 
 [[maybe_unused]] const int kCloseInChild =
-    pthread_atfork([] { open_files.mutex.lock(); }, [] { open_files.mutex.unlock(); }, close_in_child);
+    lock_across_fork([] { open_files.mutex.lock(); }, [] { open_files.mutex.unlock(); }, close_in_child);
 
 Error cannot_open(int code, const std::filesystem::path& folder) {
   std::string reason = Error::system(code, "cannot open its file in " + folder.string()).what();

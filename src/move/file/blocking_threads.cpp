@@ -2,9 +2,9 @@
 
 #include <cerrno>
 
+#include "base/fork_gate.hpp"
 #include "base/process.hpp"
 #include "move/file/backend.hpp"
-#include "move/file/fork_gate.hpp"
 
 namespace memferry::file_engine {
 namespace {

@@ -5,9 +5,9 @@
 
 #include <cstdlib>
 
+#include "base/fork_gate.hpp"
 #include "base/process.hpp"
 #include "move/file/backend.hpp"
-#include "move/file/fork_gate.hpp"
 
 namespace memferry::file_engine {
 namespace {

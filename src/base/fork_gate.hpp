@@ -2,7 +2,7 @@
 // the system calls under way, and new ones wait for the fork.
 #pragma once
 
-namespace memferry::file_engine {
+namespace memferry {
 
 /// While one exists, no thread forks. Its constructor waits for a fork that has begun.
 class ForkDelay {
@@ -16,4 +16,8 @@ class ForkDelay {
   [[nodiscard]] static bool fork_waits() noexcept;
 };
 
-}  // namespace memferry::file_engine
+/// pthread_atfork for a `before` that takes a lock. The fork waits for every ForkDelay first, since the
+/// holder of one may need that lock. Returns 0 or an errno value.
+int lock_across_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
+
+}  // namespace memferry

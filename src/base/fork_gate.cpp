@@ -1,28 +1,28 @@
-#include "move/file/fork_gate.hpp"
+#include "base/fork_gate.hpp"
 
 #include <pthread.h>
 
 #include "memferry/base/park.hpp"
 
-namespace memferry::file_engine {
+namespace memferry {
 namespace {
 
 // The low bits count delays, and the high bits waiting forks.
 constexpr std::uint32_t kOneFork = 1U << 16;
 ParkWord gate{0};
 
-void before_fork() {
+void close_gate() {
   const KeepThread while_forking;
   gate += kOneFork;
   for (std::uint32_t seen = gate; seen % kOneFork != 0; seen = gate) park(gate, seen);
 }
 
-void in_parent() {
+void open_gate() {
   gate -= kOneFork;
   wake(gate);
 }
 
-[[maybe_unused]] const int kRegistered = pthread_atfork(before_fork, in_parent, [] { gate = 0; });
+[[maybe_unused]] const int kGateAroundFork = pthread_atfork(close_gate, open_gate, [] { gate = 0; });
 
 }  // namespace
 
@@ -42,4 +42,10 @@ ForkDelay::~ForkDelay() {
 
 bool ForkDelay::fork_waits() noexcept { return gate >= kOneFork; }
 
-}  // namespace memferry::file_engine
+int lock_across_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
+  // The last to register runs first. One fork may close the gate several times.
+  const int code = pthread_atfork(before, in_parent, in_child);
+  return code != 0 ? code : pthread_atfork(close_gate, open_gate, nullptr);
+}
+
+}  // namespace memferry
