@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <mutex>
 
+#include "base/whole_io.hpp"
 #include "codec/records.hpp"
 #include "memferry/memory/file.hpp"
 
@@ -122,13 +123,9 @@ class Frame::Contents {
   [[nodiscard]] framing::Bytes fetch(Extent extent, framing::Scratch& scratch) const {
     if (file_ == nullptr) return {stored.address() + extent.offset, extent.size};
     const std::span<std::byte> bytes = scratch.take(extent.size);
-    for (std::size_t done = 0; done < bytes.size();) {
-      const ssize_t count = pread(file_->descriptor(), &bytes[done], bytes.size() - done,
-                                  static_cast<off_t>(stored.offset + extent.offset + done));
-      if (count == 0) throw framing::cut_short(name);
-      if (count < 0 && errno != EINTR) throw Error::system(errno, "cannot read " + name);
-      done += std::max<ssize_t>(count, 0);
-    }
+    const ssize_t count = whole_io(pread, file_->descriptor(), bytes, stored.offset + extent.offset);
+    if (count < 0) throw Error::system(errno, "cannot read " + name);
+    if (count < std::ssize(bytes)) throw framing::cut_short(name);
     return bytes;
   }
 

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cstdlib>
 
+#include "base/whole_io.hpp"
 #include "memferry/base/size.hpp"
 #include "memory/pmem/directory.hpp"
 #include "memory/pmem/media.hpp"
@@ -60,8 +61,7 @@ class Folder final : public Store {
     initialise(buffer, options);
 
     const std::vector<std::byte> trailer = Directory{padded, {{"", options.note, {0, size}}}}.encode();
-    if (pwrite(file.get(), trailer.data(), trailer.size(), static_cast<off_t>(padded)) !=
-            std::ssize(trailer) ||
+    if (whole_io(pwrite, file.get(), std::span(trailer), padded) != std::ssize(trailer) ||
         fsync(file.get()) != 0) {
       throw failed("cannot write '" + name + "'");
     }
@@ -163,7 +163,7 @@ class Folder final : public Store {
     if (fstat(file.get(), &status) != 0) throw failed("cannot look at '" + name + "'");
     const off_t padded = status.st_size - std::ssize(trailer);
     if (!S_ISREG(status.st_mode) || padded <= 0) throw not_ours(name);
-    if (pread(file.get(), trailer.data(), trailer.size(), padded) < 0)
+    if (whole_io(pread, file.get(), std::span<std::byte>(trailer), padded) < 0)
       throw failed("cannot read '" + name + "'");
     std::optional<Directory> directory = Directory::decode(trailer, path_of(name));
     if (!directory || directory->records.size() != 1 || directory->records[0].extent.offset != 0 ||
