@@ -49,6 +49,17 @@ def scratch_folder() -> str:
 
 
 @contextlib.contextmanager
+def naming(path: StrPath | None) -> Iterator[None]:
+    """Put `path` in an error of the system that names no file, as that of a read or a write does not."""
+    try:
+        yield
+    except OSError as error:
+        if path and error.errno and error.filename is None and os.fspath(path) not in str(error):
+            error.filename = os.fspath(path)
+        raise
+
+
+@contextlib.contextmanager
 def replacing(path: StrPath, *, keep_mode: bool = True) -> Iterator[Path]:
     """Give a temporary path that takes the place of `path` if the block ends well, and is removed if not."""
     target = Path(os.path.realpath(path))

@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from memferry import _core
 from memferry.arena import Arena
-from memferry.base import StrPath, at_least
+from memferry.base import StrPath, at_least, naming
 from memferry.device import dlpack
 from memferry.device.array import DeviceArray
 from memferry.device.ends import End, device_end
@@ -18,6 +18,10 @@ from memferry.packed import PackedArray
 
 Array = npt.NDArray[Any]
 
+MOST_AXES = 64  # NumPy's limit.
+LONGEST_NPY_HEADER = 1 << 19
+_LONGEST_DTYPE = 500_000  # With any shape, it fits in such a header.
+_DEEPEST_DTYPE = 64  # Python's parser, which reads a description, gives up at 100.
 _DEVICE_KINDS = ("gpu", "cl", "card")
 
 
@@ -66,7 +70,23 @@ def plain_layout(shape: int | Sequence[int], dtype: npt.DTypeLike) -> tuple[tupl
     lengths = [at_least(0, length, "a length") for length in np.atleast_1d(shape)]
     item = np.empty(0, dtype)
     require_plain(item)
-    return (*lengths, *item.shape[1:]), item.dtype
+    lengths += item.shape[1:]
+    if len(lengths) > MOST_AXES:
+        raise ValueError(f"an array has at most {MOST_AXES} axes, not {len(lengths)}")
+    return tuple(lengths), item.dtype
+
+
+def description_of(dtype: np.dtype[Any]) -> Any:
+    """Return `dtype` as a `.npy` header has it. Raises ValueError for one that could not be read back."""
+    level = [dtype]
+    for _ in range(_DEEPEST_DTYPE + 1):
+        level = [one.base[name] for one in level for name in one.base.names or ()]
+    if level:
+        raise ValueError(f"a dtype's fields may nest {_DEEPEST_DTYPE} deep at most; flatten them")
+    description = np.lib.format.dtype_to_descr(np.lib.format.drop_metadata(dtype))
+    if len(repr(description).encode()) > _LONGEST_DTYPE:
+        raise ValueError(f"a dtype's fields may take {_LONGEST_DTYPE} bytes at most to describe; use fewer")
+    return description
 
 
 def where(data: object) -> dict[str, int]:
@@ -116,15 +136,19 @@ def require_plain(array: Array | End) -> None:
 def map_npy(path: StrPath, write: bool) -> Array:
     """Map a `.npy` file, or raise an error that says what is wrong with it."""
     path = os.path.expanduser(path)
-    size = len(_core.File.open(path).mapped())
+    size = _core.File.open(path).size()
     try:
         # Mode "r+" would lengthen a truncated file with zeros, so "r" checks it first.
-        array: Array = np.lib.format.open_memmap(path, "r")
-        return np.lib.format.open_memmap(path, "r+") if write else array
+        with naming(path):
+            for mode in ("r", "r+") if write else ("r",):
+                array: Array = np.lib.format.open_memmap(path, mode, max_header_size=LONGEST_NPY_HEADER)
+        return array
     except (OSError, MemoryError):
         raise
     except Exception as error:  # NumPy's header parser lets several kinds through.
         cause = "it is empty" if size == 0 else error
         if "mmap length" in str(error):
             cause = f"it is truncated: its header promises more than its {size} bytes"
+        if "max_header_size" in str(error):
+            cause = f"its header has more than {LONGEST_NPY_HEADER} bytes"
         raise ValueError(f"cannot read {path} as a .npy file: {cause}") from None

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from memferry import _core
 from memferry.device.array import DeviceArray
-from memferry.memory import as_array, plain_layout, require_plain
+from memferry.memory import as_array, description_of, plain_layout, require_plain
 
 # Starts a note that gives an array's dtype and shape, as the header of a .npy file does.
 _NUMPY = b"numpy "
@@ -52,7 +52,7 @@ class PersistentStore:
         size = math.prod(lengths) * item.itemsize
         if size < 2**63:
             np.broadcast_to(np.empty((), item), lengths)  # NumPy refuses some shapes that hold no bytes.
-        note = _NUMPY + repr((np.lib.format.dtype_to_descr(item), lengths)).encode()
+        note = _NUMPY + repr((description_of(item), lengths)).encode()
 
         def write_first(memory: _core.Memory | _core.Region) -> None:
             array = _array_in(memory, lengths, item)

@@ -12,10 +12,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from memferry import _core
-from memferry.memory import Array, as_array, require_plain
+from memferry.memory import Array, as_array, description_of, require_plain
 
 _PIECE = 16 << 20
-LONGEST_NPY_HEADER = 1 << 19
 
 
 def plain_array(data: object) -> Array:
@@ -60,7 +59,7 @@ def describe(
     dtype: np.dtype[Any], shape: tuple[int, ...], fortran_order: bool, offset: int
 ) -> _core.ArrayInfo:
     # It refuses fields that overlap or are out of order, with a ValueError that says so.
-    descr = npy.dtype_to_descr(npy.drop_metadata(dtype))
+    descr = description_of(dtype)
     text = descr if isinstance(descr, str) else repr(descr)
     return _core.ArrayInfo(text.encode(), dtype.itemsize, shape, fortran_order, offset)
 

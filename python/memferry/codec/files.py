@@ -12,10 +12,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from memferry import _core
-from memferry.base import Size, StrPath, replacing
+from memferry.base import Size, StrPath, naming, replacing
 from memferry.codec import arrays
 from memferry.codec.frames import CHUNK_SIZE, Frame, new_writer, on_threads
-from memferry.memory import Array
+from memferry.memory import LONGEST_NPY_HEADER, Array
 
 # Enough to keep the threads busy.
 BLOCK = 4 << 20
@@ -161,7 +161,9 @@ class PipeReader(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not (size := self._native.read(buffer)) and len(buffer):
-            if not (stored := self._read(BLOCK)):
+            with naming(self.name if self._own else None):
+                stored = self._read(BLOCK)
+            if not stored:
                 self.array = self._native.finish()
                 break
             self._native.feed(stored)
@@ -186,8 +188,10 @@ class Writer(io.BufferedIOBase):
         self._array: _core.ArrayInfo | None = None
         self._held = bytearray()
         self._size = 0
+        self._path: str | None = None
         if isinstance(file, str | os.PathLike):
             path: StrPath = os.path.expanduser(file)
+            self._path = os.fspath(path)
             with contextlib.ExitStack() as exits:
                 if _is_regular(path):
                     path = exits.enter_context(replacing(path))
@@ -208,8 +212,9 @@ class Writer(io.BufferedIOBase):
             if self.closed or self._failed:
                 raise ValueError("this frame is closed, or an earlier write to it failed")
             self._failed = True
-            for piece in arrays.pieces(array):
-                self._add(piece.data)
+            with naming(self._path):
+                for piece in arrays.pieces(array):
+                    self._add(piece.data)
             self._size += array.nbytes
             self._failed = False
         return array.nbytes
@@ -223,7 +228,7 @@ class Writer(io.BufferedIOBase):
                 self._abandon()
                 raise ValueError("this frame is incomplete, since a write to it failed")
             try:
-                with self._exits:
+                with naming(self._path), self._exits:
                     writer = self._writer()
                     whole = self._array is not None and arrays.end_of(self._array) <= self._size
                     self._put(writer.finish(self._held, self._array if whole else None))
@@ -255,7 +260,7 @@ class Writer(io.BufferedIOBase):
 
     def _writer(self, start: memoryview | None = None) -> _core.FrameWriter:
         if self._native is None:
-            self._array = arrays.npy_array(bytes((start or self._held)[: arrays.LONGEST_NPY_HEADER]))
+            self._array = arrays.npy_array(bytes((start or self._held)[:LONGEST_NPY_HEADER]))
             self._native = self._start(self._array.item_size or 1 if self._array else 0)
         return self._native
 

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from memferry import _core
-from memferry.base import Size, StrPath, at_least, to_bytes
+from memferry.base import Size, StrPath, at_least, naming, to_bytes
 from memferry.codec import arrays
 from memferry.memory import Array
 
@@ -76,7 +76,8 @@ def decompress(frame: object, *, max_size: int | None = None, threads: int | Non
 
 def is_frame_file(path: StrPath) -> bool:
     file = _core.File.open(os.path.expanduser(path))
-    return _core.Frame.recognizes(os.pread(file.descriptor, 8, 0))
+    with naming(path), open(file.descriptor, "rb", closefd=False) as start:
+        return _core.Frame.recognizes(start.read(8))
 
 
 class Frame:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from memferry import _core
 from memferry.base import Size, at_least, to_bytes
+from memferry.memory import description_of
 
 Message = bytes | NDArray[Any]
 
@@ -111,7 +112,7 @@ class Channel:
 @functools.lru_cache(256)
 def _label(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
     """Describe an array in the terms of a .npy header."""
-    if dtype.hasobject or npy.descr_to_dtype(description := npy.dtype_to_descr(dtype)) != dtype:
+    if dtype.hasobject or npy.descr_to_dtype(description := description_of(dtype)) != dtype:
         raise ValueError(f"an array of {dtype} cannot be sent as plain bytes; convert it with astype")
     return repr((description, shape))
 

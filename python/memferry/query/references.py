@@ -35,8 +35,11 @@ def find_references(connection: Connection, sql: str) -> References:
 
 def _parse(connection: Connection, sql: str) -> References:
     found = connection.execute(f"select json_serialize_sql({literal(sql)}, skip_null := true)").fetchall()
-    tree = json.loads(found[0][0])
-    if tree["error"]:
+    try:
+        tree = json.loads(found[0][0])
+    except RecursionError:  # DuckDB takes deeper expressions than Python's JSON reader does.
+        tree = None
+    if tree is None or tree["error"]:
         return References(sql, None, _quoted_after_from(sql))
     nodes = list(_nodes(tree))
     tables = [node for node in nodes if node.get("type") == "BASE_TABLE"]

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from memferry import _core
+from memferry.memory import MOST_AXES
 
 LARGEST_JSON = 100_000_000  # The format's limit for a header.
-_MOST_AXES = 64  # NumPy's limit.
 
 # The format's name: NumPy's name and the bits of an item. Items of less than a byte stay packed.
 _DTYPES = {
@@ -111,7 +111,7 @@ def _stored(name: str, entry: Any, file: _core.File, start: int) -> Stored:
         raise ValueError(f"{name!r} has the unknown dtype {kind!r:.40}; those known are {', '.join(_DTYPES)}")
     dtype, bits = _DTYPES[kind]
     # NumPy refuses even an empty array whose other axes multiply to too much.
-    if not _are_counts(shape) or len(shape) > _MOST_AXES or math.prod(filter(None, shape)) * bits >= 2**66:
+    if not _are_counts(shape) or len(shape) > MOST_AXES or math.prod(filter(None, shape)) * bits >= 2**66:
         raise ValueError(f"{name!r} has the impossible shape {shape!r:.80}")
     if not _are_counts(offsets) or len(offsets) != 2 or offsets[0] > offsets[1]:
         raise ValueError(f"{name!r} has the impossible data_offsets {offsets!r:.80}")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path, PurePosixPath
 
 from memferry import _core
+from memferry.base import naming
 from memferry.tensors.header import LARGEST_JSON, Stored, parse_json, read_header
 
 Names = str | Iterable[str] | Callable[[str], object] | None
@@ -76,7 +77,8 @@ def _weight_map(index: Path) -> dict[str, str]:
     try:
         if _core.File.open(index).size() > LARGEST_JSON:
             raise ValueError(f"it has more than {LARGEST_JSON} bytes")
-        shards = parse_json(index.read_bytes()).get("weight_map")
+        with naming(index):
+            shards = parse_json(index.read_bytes()).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
             raise ValueError("it needs a weight_map from the names of tensors to those of files")
         for shard in set(shards.values()):
