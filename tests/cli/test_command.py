@@ -3,8 +3,10 @@ import io
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
+import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -97,6 +99,15 @@ def test_a_closed_pipe_ends_it_quietly():
         assert process.stdout.readline() == b"range\n"
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+def test_a_terminated_query_leaves_no_file(folder):
+    long = "from range(10000000000) where range < 10000 or hash(range) = 1"
+    with subprocess.Popen([*COMMAND, "query", long, "-o", folder / "out.csv"]) as process:
+        while not os.listdir(folder) and process.poll() is None:
+            time.sleep(0.01)
+        process.terminate()
+    assert (process.returncode, os.listdir(folder)) == (128 + signal.SIGTERM, [])
 
 
 def test_a_terminal_gets_a_progress_bar(table):

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import select
+import signal
 import stat
 import sys
 from collections.abc import Callable, Iterator
@@ -11,6 +12,17 @@ from collections.abc import Callable, Iterator
 from memferry.base import replacing
 
 STANDARD = "-"
+
+
+@contextlib.contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """Let a signal that would kill the process at once remove the unfinished output first."""
+    with contextlib.ExitStack() as exits:
+        for ending in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(ending) is signal.SIG_DFL:
+                signal.signal(ending, lambda number, _: sys.exit(128 + number))
+                exits.callback(signal.signal, ending, signal.SIG_DFL)
+        yield
 
 
 @contextlib.contextmanager

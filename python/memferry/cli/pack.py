@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import signal
 import sys
 from collections.abc import Iterator
 from typing import BinaryIO, cast
@@ -69,21 +68,10 @@ def _block_size(how: Manner) -> int:
 
 
 @contextlib.contextmanager
-def _unwinding_on(ending: signal.Signals) -> Iterator[None]:
-    """Let a signal that would kill the process at once remove the unfinished output first."""
-    with contextlib.ExitStack() as exits:
-        if signal.getsignal(ending) is signal.SIG_DFL:
-            signal.signal(ending, lambda number, _: sys.exit(128 + number))
-            exits.callback(signal.signal, ending, signal.SIG_DFL)
-        yield
-
-
-@contextlib.contextmanager
 def _transfer(source: str, target: str, how: Manner) -> Iterator[tuple[ends.Input, ends.Output]]:
     shown = not how.quiet and os.isatty(2) and not (target == STANDARD and os.isatty(1))
     with (
-        _unwinding_on(signal.SIGTERM),
-        _unwinding_on(signal.SIGHUP),
+        ends.unwinding_on_signals(),
         ends.reading(source) as reader,
         ends.writing(target, reader, how.force) as writer,
         _progress(reader) if shown else contextlib.nullcontext(),

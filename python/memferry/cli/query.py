@@ -15,7 +15,7 @@ from rich.progress import FileSizeColumn
 import memferry
 from memferry._core import format_size
 from memferry.base import scratch_folder
-from memferry.cli import display
+from memferry.cli import display, ends
 from memferry.query import outputs
 from memferry.query.database import interruptibly
 from memferry.query.duck import Session, Tables, opened
@@ -40,7 +40,7 @@ def run(
         file_format = file_format or outputs.format_for(output)
     if escape_formulas and file_format is not Format.CSV:
         raise typer.BadParameter("it needs --format csv or a .csv --output", param_hint="--escape-formulas")
-    with contextlib.ExitStack() as stack:
+    with ends.unwinding_on_signals(), contextlib.ExitStack() as stack:
         if trace:
             stack.enter_context(memferry.trace(trace))
         # A query that fails halfway then prints no rows, and a large result needs no memory.

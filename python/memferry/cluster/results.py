@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from memferry.base import replacing
+from memferry.base import naming, replacing
 from memferry.cluster.job import Out, Part
 from memferry.cluster.launch import Report
 from memferry.cluster.plan import Plan, Stored
@@ -137,7 +137,8 @@ class _Written:
         assert result.to is not None
         self._plan, self._result, self._path = plan, result, os.path.abspath(os.path.expanduser(result.to))
         temporary = files.enter_context(replacing(self._path))
-        self._start = np.lib.format.open_memmap(temporary, "w+", result.dtype, result.shape).offset
+        with naming(self._path):
+            self._start = np.lib.format.open_memmap(temporary, "w+", result.dtype, result.shape).offset
         self._temporary = temporary
 
     def room(self, part: Part) -> None:
@@ -145,7 +146,7 @@ class _Written:
 
     def take(self, part: Part, array: Array) -> None:
         if array.size:
-            with self._temporary.open("r+b") as file:
+            with naming(self._path), self._temporary.open("r+b") as file:
                 file.seek(self._start + self._plan.result_rows(self._result, part).start * array[:1].nbytes)
                 file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from memferry import _core
 from memferry._core import Route
+from memferry.base import naming
 from memferry.cache.entries import Cache
 from memferry.query.notes import Notes
 from memferry.query.quota import Quota
@@ -116,10 +117,10 @@ class OpenFile:
             fetch = self.fetch([(offset, size)], blocks={(offset, size): self._pages_of(offset, size)})
             if fetch.routes != [Route.resident]:
                 return self.wait(fetch)[0]
-        data = os.pread(self.file.descriptor, size, offset)
-        # One call reads at most 2 GiB.
+        data = b""
         while len(data) < size:
-            more = os.pread(self.file.descriptor, size - len(data), offset + len(data))
+            with naming(self.path):
+                more = os.pread(self.file.descriptor, size - len(data), offset + len(data))
             if not more:
                 raise OSError(errno.EIO, f"{self.path} was cut short: it ends before byte {offset + size}")
             data += more

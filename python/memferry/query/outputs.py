@@ -8,7 +8,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from memferry.base import StrPath, replacing
+from memferry.base import StrPath, naming, replacing
 from memferry.query.database import Connection, identifier, interruptibly, literal
 from memferry.query.sources import Format, format_by_name
 
@@ -55,7 +55,7 @@ def write(
             raise ValueError("the query gives no rows to write")
         if escape_formulas:
             result = _without_formulas(connection, result)
-        _write(connection, result, temporary, Path(path).name, file_format)
+        _write(connection, result, temporary, path, file_format)
 
     with replacing(os.path.expanduser(path)) as temporary:
         interruptibly(connection, run)
@@ -73,17 +73,21 @@ def _without_formulas(connection: Connection, result: duckdb.DuckDBPyRelation) -
 
 
 def _write(
-    connection: Connection, result: duckdb.DuckDBPyRelation, temporary: Path, name: str, file_format: Format
+    connection: Connection,
+    result: duckdb.DuckDBPyRelation,
+    temporary: Path,
+    path: StrPath,
+    file_format: Format,
 ) -> None:
     if file_format in (Format.ARROW_FILE, Format.ARROW_STREAM):
         reader = result.to_arrow_reader()
         new = pa.ipc.new_file if file_format is Format.ARROW_FILE else pa.ipc.new_stream
-        with new(temporary, reader.schema) as writer:
+        with naming(path), new(temporary, reader.schema) as writer:
             for batch in _batches(reader):
                 writer.write_batch(batch)
         return
     options = [f"format {file_format.name}", "use_tmp_file false"]
-    suffixes = [suffix.lower() for suffix in Path(name).suffixes[-2:]] or [""]
+    suffixes = [suffix.lower() for suffix in Path(path).suffixes[-2:]] or [""]
     if suffixes[-1] in _COMPRESSORS:
         options.append(f"compression {_COMPRESSORS[suffixes.pop()]}")
     if file_format is Format.CSV and suffixes[-1:] == [".tsv"]:
@@ -91,4 +95,7 @@ def _write(
     if file_format is Format.JSON and suffixes[-1:] not in ([".jsonl"], [".ndjson"]):
         options.append("array true")
     connection.register("memferry result", result)
-    connection.execute(f'copy "memferry result" to {literal(str(temporary))} ({", ".join(options)})')
+    try:
+        connection.execute(f'copy "memferry result" to {literal(str(temporary))} ({", ".join(options)})')
+    except duckdb.IOException as error:
+        raise duckdb.IOException(str(error).replace(str(temporary), os.fspath(path))) from None
