@@ -53,6 +53,10 @@ unite_by_folder(memferry ${sources})
 # Highway includes these files again for each instruction set.
 set_source_files_properties(src/move/cpu/non_temporal.cpp src/codec/842/tuned.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+if(MEMFERRY_SANITIZE)
+  # Unoptimized vector code would take a third of the tests' time.
+  set_source_files_properties(src/codec/842/tuned.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
+endif()
 add_library(memferry::memferry ALIAS memferry)
 target_compile_features(memferry PUBLIC cxx_std_20)
 target_compile_options(memferry PRIVATE -fno-semantic-interposition -ftls-model=initial-exec)

@@ -83,7 +83,8 @@ TEST_F(Device, MemoryIsNotReusedUnderQueuedWork) {
   const Buffer spare(the_device(), 3 * MiB);
   void* const used = address(first);
   const auto queue = ProgramQueue::beside(first.region());
-  Buffer(the_device(), 3 * MiB);  // So that no allocation, which a driver may hold up, is needed below.
+  // So that no allocation, which a driver may hold up, is needed below.
+  { const Buffer pooled(the_device(), 3 * MiB); }
   queue->close();
   used_on(first.region(), queue->handle());
   queue->fill(first.region(), std::byte{7});

@@ -208,7 +208,7 @@ TEST_F(CudaStandIn, MakesDoWithThePinnedMemoryThatItGets) {
 }
 
 TEST_F(CudaStandIn, AFullDeviceGivesUpItsIdleMemoryAndThenSaysSo) {
-  Buffer(the_device(), 200 * MiB);
+  { const Buffer pooled(the_device(), 200 * MiB); }
   {
     const Buffer most(the_device(), 160 * MiB);
     EXPECT_TRUE(fails(ErrorKind::out_of_memory, "free some", [] { Buffer(the_device(), 160 * MiB); }));

@@ -39,7 +39,7 @@ TEST(GraphCores, ATrialKeepsToTheFasterWayAsThatChanges) {
 
 TEST(GraphCores, ATrialIsNotFooledByMessagesThatGrowLighter) {
   OnTrial piece;
-  for (double pace = 2; pace < 8; pace *= 1.3) piece.run(pace, pace * 0.7, 3);
+  for (const double pace : {2.0, 2.6, 3.4, 4.4, 5.7, 7.4}) piece.run(pace, pace * 0.7, 3);
   piece.run(8, 5.6, 20);
   EXPECT_GT(piece.run(8, 5.6, 30), 0.99);
 }

@@ -90,7 +90,7 @@ inline ::testing::AssertionResult same_bytes(std::span<const std::byte> got,
 
 /// Whether `action` throws an Error of `kind` whose message holds `words`.
 template <class Action>
-::testing::AssertionResult fails(ErrorKind kind, std::string_view words, Action action) {
+::testing::AssertionResult fails(ErrorKind kind, std::string_view words, Action&& action) {
   try {
     action();
   } catch (const Error& error) {

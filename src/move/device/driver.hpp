@@ -77,8 +77,10 @@ class Busy {
 
 // A member that points to a function of `library`. The second step lets a header's macro pick the version.
 #define MEMFERRY_DRIVER_CALL(function) MEMFERRY_DRIVER_CALL_NAMED(function)
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a member's name.
 #define MEMFERRY_DRIVER_CALL_NAMED(function) \
   decltype(&::function) function = reinterpret_cast<decltype(&::function)>(find_symbol(library, #function))
+// NOLINTEND(bugprone-macro-parentheses)
 
 /// The NUMA node of a PCI device, where the kernel knows it.
 [[nodiscard]] std::optional<unsigned> node_of_pci(unsigned domain, unsigned bus, unsigned device);

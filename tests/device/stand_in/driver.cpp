@@ -9,7 +9,7 @@ using namespace stand_in;
 namespace {
 
 template <class Value, class Given>
-CUresult give(Value* out, Given value) {
+CUresult give(Value* out, const Given& value) {
   *out = value;
   return CUDA_SUCCESS;
 }
