@@ -24,14 +24,16 @@ QUEUES = (*SOFTWARE, "caf", "virtual-link", "ideal", *SPAMER)
 THESIS = ("bitonic", "ping-pong", "halo", "sweep", "incast", "pipeline", "firewall", "FIR")
 _MAIN_QUEUES = ("lock-free", "channel", "virtual-link", "spamer-paced")
 _CHECK, _SUMMARY = "this machine", "the thesis's eight"
+_GRAPH, _CORE_EACH = " as a Graph", ", a core each"
+_MORE_THREADS_THAN_CORES = ("sweep", "FIR")
+# Below scale 0.1, one case of each kind.
 _QUICK = "^pipeline($| as|, router.latency)|STREAM|threads=4"
 _SWEEPS = (
     ("FIR", "cores", (2, 8, 16, 36), _MAIN_QUEUES),
     ("FIR", "router.producer_entries", (64, 256, 1024), ("virtual-link",)),
-    ("pipeline", "router.producer_entries", (3, 8, 64), ("virtual-link", "spamer-paced")),
     ("pipeline", "router.latency", (7, 14, 28, 56), ("virtual-link", "spamer-paced")),
     ("pipeline", "core.block", (1, 4, 16, 64), ("channel", "virtual-link")),
-    ("firewall", "library.ring_lines", (1, 2, 4, 16), ("spamer-zero-delay", "spamer-paced")),
+    ("bitonic", "library.ring_lines", (1, 2, 4, 16), ("spamer-zero-delay", "spamer-paced")),
     ("firewall", "tuned.delta", (8, 32, 128), ("spamer-tuned",)),
 )
 
@@ -66,7 +68,7 @@ def cases(settings: Settings) -> list[Case]:
     def simulate() -> list[Row]:
         with concurrent.futures.ThreadPoolExecutor(_core.machine().threads) as pool:
             rows = [row for some in pool.map(lambda one: _run(one, settings), chosen) for row in some]
-        return rows + summary(rows)
+        return rows + [row for variant in ("", _CORE_EACH, _GRAPH) for row in summary(rows, variant)]
 
     def check() -> list[Row]:
         if _core.machine().threads < 2:
@@ -93,10 +95,10 @@ def experiments(changes: Sequence[str]) -> list[Experiment]:
     else:
         found = [
             *(Experiment(name, QUEUES, name) for name in WORKLOADS),
-            *(Experiment(f"{name} as a Graph", _MAIN_QUEUES, name, "graph") for name in THESIS),
+            *(Experiment(name + _GRAPH, _MAIN_QUEUES, name, "graph") for name in THESIS),
             *(
-                Experiment(f"{name}, a core each", QUEUES, name, changes=["cores=36"])
-                for name in ("sweep", "FIR")
+                Experiment(name + _CORE_EACH, QUEUES, name, changes=["cores=36"])
+                for name in _MORE_THREADS_THAN_CORES
             ),
             *(
                 Experiment(f"bitonic, threads={n}", (*SOFTWARE, "virtual-link"), "bitonic", replicas=n - 1)
@@ -125,12 +127,17 @@ def _run(experiment: Experiment, settings: Settings) -> list[Row]:
     return [row if row.who == "hardware" else dataclasses.replace(row, origin="model") for row in rows]
 
 
-def summary(rows: list[Row]) -> list[Row]:
-    """Return each queue's figures over the thesis's eight workloads, if all were run."""
+def summary(rows: list[Row], variant: str = "") -> list[Row]:
+    """Return each queue's figures over the thesis's eight workloads, if all were run.
+
+    The cases whose names end in `variant` stand in for the plain ones.
+    """
     values = {(row.case, row.who, row.unit): row.value for row in rows}
+    varied = _MORE_THREADS_THAN_CORES if variant == _CORE_EACH else THESIS
+    names = [name + variant if name in varied else name for name in THESIS]
 
     def of(who: str, unit: str) -> list[float]:
-        return [values.get((name, who, unit), math.nan) for name in THESIS]
+        return [values.get((name, who, unit), math.nan) for name in names]
 
     def gain(who: str, baseline: str) -> float:
         pairs = zip(of(baseline, "µs"), of(who, "µs"), strict=True)
@@ -149,7 +156,7 @@ def summary(rows: list[Row]) -> list[Row]:
         )
     ]
     return [
-        Row("vlink", _SUMMARY, who, value, unit, 0, "model")
+        Row("vlink", _SUMMARY + variant, who, value, unit, 0, "model")
         for who, value, unit in figures
         if not math.isnan(value)
     ]
@@ -157,7 +164,7 @@ def summary(rows: list[Row]) -> list[Row]:
 
 def panels(rows: list[Row]) -> list[chart.Panel]:
     plain = [row for row in rows if row.case in WORKLOADS]
-    graphs = [row for row in rows if row.case.endswith(" as a Graph")]
+    graphs = [row for row in rows if row.case.endswith(_GRAPH)]
     drawn = [
         *(
             _grouped(plain, unit)
@@ -185,11 +192,12 @@ def _grouped(rows: list[Row], unit: str, title: str = "") -> chart.Panel | None:
             heights = [values.get((case, who), 0) for case in groups]
             colour = f"C{QUEUES.index(who) if who in QUEUES else 7 + index}"
             axes.vlines(places, 0, heights, colour, lw=min(250 / len(values or groups), 20), label=who)
-        names = [case.removesuffix(" as a Graph").removeprefix(f"{_CHECK}, ") for case in groups]
+        names = [case.removesuffix(_GRAPH).removeprefix(f"{_CHECK}, ") for case in groups]
         axes.set_xticks(range(len(groups)), names, rotation=30 * (len(groups) > 1), ha="right", fontsize=8)
-        if unit != "% bus" and max(values.values()) > 20 * min(values.values()):
-            axes.set_yscale("symlog")
-        axes.set(ylim=(min(filter(None, values.values()), default=0) // 2, None), ylabel=unit)
+        least = min(filter(None, values.values()), default=0)
+        is_wide = unit != "% bus" and max(values.values()) > 20 * least
+        axes.set(yscale="log" if is_wide else "linear", ylabel=unit)
+        axes.set_ylim(bottom=least / 2 * is_wide)
         axes.set_title(f"vlink, model: {title}{unit}", loc="right", fontsize=10)
         legend = axes.legend(fontsize=6, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
         for line in legend.get_lines():
