@@ -12,7 +12,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 SOURCES := $(shell find include src bindings bench python cmake hw -name __pycache__ -prune -o -print) \
            CMakeLists.txt pyproject.toml
 
-.PHONY: setup run tools test test-gpu sanitized-builds sanitize lint format clean
+.PHONY: setup run tools test test-gpu soak sanitized-builds sanitize lint format clean
 
 setup: .venv/installed
 
@@ -31,6 +31,12 @@ test: .venv/test-tools
 # For a machine with a GPU. It builds nothing: scripts/gpu-kit.sh does that beforehand.
 test-gpu:
 	PYTHON="$(PYTHON)" scripts/test-gpu.sh
+
+SOAK_SECONDS ?= 600
+SOAK_SEED ?= 1
+
+soak: .venv/test-tools
+	$(BIN)/python tests/soak/soak.py --seconds $(SOAK_SECONDS) --seed $(SOAK_SEED)
 
 sanitized-builds: tools
 	for preset in asan tsan; do cmake --preset $$preset && cmake --build --preset $$preset -j $$(nproc) || exit; done
