@@ -15,7 +15,8 @@ import memferry as mf
 
 # saboteur.cpp strikes with these, and counts them in this order.
 INJECTED = [
-    "short read or write",
+    "short read",
+    "short write",
     "failed read",
     "failed write",
     "refused memory",
@@ -24,8 +25,10 @@ INJECTED = [
     "mbind forbidden",
 ]
 ODDS_SIZE = 8 * (2 * len(INJECTED) + 1)
-ARMED = [*INJECTED[:5], "full disk", "memory limit", "signals", "Ctrl-C", "fork", "kill"]
-ALL = [*ARMED, *INJECTED[5:]]
+KILLS = ["killed peer", "killed writer", "killed command", "killed worker"]
+# A round draws from the first. The second hold for the whole life of a confined process.
+ARMED = [*INJECTED[:-2], "full disk", "memory limit", "signals", "Ctrl-C", "fork", *KILLS]
+STANDING = INJECTED[-2:]
 
 # An error must be of the kind that its fault calls for, and name the cause. Other faults excuse none.
 _NAMES_A_FILE = r"(?s)^(?=.*/soak-).*"

@@ -1,13 +1,13 @@
 """One long-lived process of the soak. In each round, a few workloads run at once under a few faults.
 
-It prints a line of JSON as each round begins and ends, and goes on until the file `stop` appears.
+It prints a line of JSON as each round begins and ends, and goes on until the file `stop` appears or it
+has done its rounds.
 """
 
 import contextlib
 import ctypes
 import faulthandler
 import gc
-import itertools
 import json
 import os
 import random
@@ -22,7 +22,7 @@ from pathlib import Path
 
 import psutil
 import pyarrow as pa
-from faults import Faults
+from faults import KILLS, Faults
 from workloads import WORKLOADS, Inputs
 
 AT_ONCE = 3
@@ -103,7 +103,20 @@ def holdings():
     }
 
 
-def main(folder, small_disk, seed, names, fault_names):
+def draw(rng, names, fault_names):
+    """Return a round's faults and workloads. One with no fault shows that the others left nothing broken."""
+    killers = {WORKLOADS[name].kills: name for name in names}
+    possible = [fault for fault in fault_names if fault not in KILLS or fault in killers]
+    while True:
+        chosen = rng.sample(possible, min(rng.choice([0, 1, 1, 2, 2, 3]), len(possible)))
+        able = [name for name in names if not WORKLOADS[name].spared.intersection(chosen)]
+        needed = [name for name in able if WORKLOADS[name].kills in chosen]
+        others = [name for name in able if name not in needed and rng.random() < WORKLOADS[name].share]
+        if picked := needed + rng.sample(others, min(AT_ONCE - len(needed), len(others))):
+            return chosen, rng.sample(picked, len(picked))
+
+
+def main(folder, small_disk, seed, rounds, names, fault_names):
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
@@ -118,16 +131,12 @@ def main(folder, small_disk, seed, names, fault_names):
     folder, small_disk = Path(folder), Path(small_disk)
     faults, inputs = Faults(folder, small_disk), Inputs(folder, seed)
     gc.freeze()  # Or each round would spend longer on the modules' objects than on its work.
-    for number in itertools.count():
+    for number in range(rounds):
         if (folder / "stop").exists():
             break
         rng = random.Random(f"{seed} {number}")
-        # Some rounds have no fault, and show that the earlier ones left nothing broken.
-        faults.choose(rng.sample(fault_names, min(rng.choice([0, 1, 1, 2, 2, 3]), len(fault_names))))
-        able = [name for name in names if not WORKLOADS[name].spared.intersection(faults.chosen)]
-        able = [name for name in able if rng.random() < WORKLOADS[name].share]
-        if not (picked := rng.sample(able, min(AT_ONCE, len(able)))):
-            continue
+        chosen, picked = draw(rng, names, fault_names)
+        faults.choose(chosen)
         print(json.dumps({"begins": f"round {number}: {picked} under {faults.chosen}"}), flush=True)
         trials = [Trial(name, faults, inputs, (folder, small_disk), rng.getrandbits(48)) for name in picked]
         run_together(trials, faults, rng)

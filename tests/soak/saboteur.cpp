@@ -33,7 +33,8 @@ namespace {
 
 // In the order of INJECTED in faults.py.
 enum Fault {
-  kShortIo,
+  kShortRead,
+  kShortWrite,
   kFailedRead,
   kFailedWrite,
   kRefusedMemory,
@@ -109,8 +110,8 @@ bool strikes_memferry(Fault fault) {
 }
 
 // Whole sectors as a rule, which is what a direct transfer gives.
-std::size_t perhaps_fewer(int descriptor, std::size_t size) {
-  if (size < 2 || !strikes_file(kShortIo, descriptor)) return size;
+std::size_t perhaps_fewer(Fault fault, int descriptor, std::size_t size) {
+  if (size < 2 || !strikes_file(fault, descriptor)) return size;
   const std::size_t fewer = 1 + roll(size - 1);
   return fewer > kSector && roll(4) != 0 ? fewer / kSector * kSector : fewer;
 }
@@ -127,7 +128,7 @@ void spoil(io_uring_sqe& entry) {
     entry.fd = writes ? full : unreadable;
     entry.off = 0;
   } else {
-    entry.len = static_cast<unsigned>(perhaps_fewer(entry.fd, entry.len));
+    entry.len = static_cast<unsigned>(perhaps_fewer(writes ? kShortWrite : kShortRead, entry.fd, entry.len));
   }
 }
 
@@ -136,12 +137,13 @@ void spoil(io_uring_sqe& entry) {
 extern "C" {
 
 ssize_t read(int file, void* bytes, size_t size) {
-  return strikes_file(kFailedRead, file) ? fail(EIO) : REAL(read)(file, bytes, perhaps_fewer(file, size));
+  return strikes_file(kFailedRead, file) ? fail(EIO)
+                                         : REAL(read)(file, bytes, perhaps_fewer(kShortRead, file, size));
 }
 
 ssize_t pread(int file, void* bytes, size_t size, off_t offset) {
   if (strikes_file(kFailedRead, file)) return fail(EIO);
-  return REAL(pread)(file, bytes, perhaps_fewer(file, size), offset);
+  return REAL(pread)(file, bytes, perhaps_fewer(kShortRead, file, size), offset);
 }
 
 ssize_t readv(int file, const iovec* parts, int count) {
@@ -150,12 +152,12 @@ ssize_t readv(int file, const iovec* parts, int count) {
 
 ssize_t write(int file, const void* bytes, size_t size) {
   return strikes_file(kFailedWrite, file) ? fail(ENOSPC)
-                                          : REAL(write)(file, bytes, perhaps_fewer(file, size));
+                                          : REAL(write)(file, bytes, perhaps_fewer(kShortWrite, file, size));
 }
 
 ssize_t pwrite(int file, const void* bytes, size_t size, off_t offset) {
   if (strikes_file(kFailedWrite, file)) return fail(ENOSPC);
-  return REAL(pwrite)(file, bytes, perhaps_fewer(file, size), offset);
+  return REAL(pwrite)(file, bytes, perhaps_fewer(kShortWrite, file, size), offset);
 }
 
 int fsync(int file) { return strikes_file(kFailedWrite, file) ? fail(ENOSPC) : REAL(fsync)(file); }

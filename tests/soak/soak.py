@@ -18,6 +18,7 @@ import psutil
 from workloads import WORKLOADS
 
 HERE = Path(__file__).resolve().parent
+FAILED, TOO_SHORT = 1, 3
 TICK = 0.25
 HANG_SECONDS = 60
 # How far the least holding of a run's last third may lie above that of its middle third.
@@ -44,6 +45,7 @@ class Runner:
             "folder": str(self.folder),
             "small_disk": str(self.small_disk),
             "seed": [options.seed, *name.encode()],
+            "rounds": options.rounds,
             "names": workloads,
             "fault_names": options.faults,
         }
@@ -126,7 +128,7 @@ def watch(runners, seconds):
 
 
 def report(runners, options):
-    """Print what happened, and return whether all was well."""
+    """Print what happened, and return the exit status."""
     for runner in runners:
         runner.check_for_leaks()
     outcomes = sum((runner.outcomes for runner in runners), collections.Counter())
@@ -135,15 +137,17 @@ def report(runners, options):
     for name in options.workloads:
         print(f"{name:22}{outcomes[name, True]:9}{outcomes[name, False]:15}")
     print(f"\n{'fault':22}{'strikes':>9}")
-    for fault in faults.ALL:
+    asked = [*options.faults, *faults.STANDING]
+    for fault in asked:
         print(f"{fault:22}{strikes[fault]:9}")
     failures = sum(len(runner.failures) for runner in runners)
     idle = [name for name in options.workloads if not outcomes[name, True]]
-    idle += [fault for fault in options.faults if not strikes[fault]]
+    idle += [fault for fault in asked if not strikes[fault]]
+    idle += [f"leaks in {one.name}" for one in runners if len(one.holdings) < LEAST_ROUNDS_FOR_LEAKS]
     print(f"\nSeed {options.seed}: {failures} failures")
     if idle:
         print(f"The run proves nothing of these, and must be longer: {', '.join(idle)}")
-    return not failures and not idle
+    return FAILED if failures else TOO_SHORT if idle else 0
 
 
 def soak(root, options):
@@ -167,6 +171,7 @@ def soak(root, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--rounds", type=int, default=sys.maxsize, help="the most for each process")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--faults", nargs="*", choices=faults.ARMED, default=faults.ARMED)
@@ -181,7 +186,7 @@ def main():
     subprocess.run(["sh", "-c", "PATH=$PATH:/usr/sbin:/sbin ip link set lo up"], check=True)
     # In the build tree, since /tmp may be tmpfs, where nothing is ever cold.
     with tempfile.TemporaryDirectory(prefix="soak-", dir=HERE.parent.parent / "build") as root:
-        sys.exit(not soak(Path(root), options))
+        sys.exit(soak(Path(root), options))
 
 
 if __name__ == "__main__":

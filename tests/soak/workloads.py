@@ -27,14 +27,15 @@ EARLIER = b"an earlier output"
 WORKLOADS = {}
 
 
-def workload(*, forks=False, spared=(), share=1):
+def workload(*, forks=False, spared=(), share=1, kills=None):
     """Enrol a workload, for that `share` of the rounds that have none of the faults in `spared`.
 
     With `forks` a forked child may do it, since the function that it yields checks everything.
+    `kills` is the fault that only it can inject, so it runs in each round that has that fault.
     """
 
     def enrol(function):
-        function.forks, function.spared, function.share = forks, set(spared), share
+        function.forks, function.spared, function.share, function.kills = forks, set(spared), share, kills
         WORKLOADS[function.__name__] = function
         return function
 
@@ -240,7 +241,7 @@ def frames(trial, inputs, rng):
     whole_or_as_before(path, error, lambda: same(mf.codec.load(path), wanted))
 
 
-@workload(spared=["memory limit", "Ctrl-C"], share=0.3)
+@workload(spared=["memory limit", "Ctrl-C"], share=0.3, kills="killed command")
 def commands(trial, inputs, rng):
     verb = rng.choice(["pack", "unpack", "query"])
     if verb == "query":
@@ -254,7 +255,7 @@ def commands(trial, inputs, rng):
             same(mf.codec.load(path) if verb == "pack" else np.load(path), inputs.values)
 
     endings = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL]
-    ending = rng.choice(endings) if "kill" in trial.faults.chosen else None
+    ending = rng.choice(endings) if "killed command" in trial.faults.chosen else None
     stopped = []
 
     def act():
@@ -266,7 +267,7 @@ def commands(trial, inputs, rng):
                 process.send_signal(ending)
             said = process.communicate()[1]
         if ending and process.returncode in (-ending, 128 + ending) and not said:
-            trial.faults.count("kill")
+            trial.faults.count("killed command")
             stopped.append(ending)
         elif process.returncode:
             assert process.returncode == 1 and re.fullmatch("memferry: .+\n", said), (command, ending, said)
@@ -288,16 +289,16 @@ def peer(*arguments):
             process.kill()
 
 
-def kill(trial, process):
+def kill(trial, process, fault):
     process.kill()
     if process.wait() == -signal.SIGKILL:
-        trial.faults.count("kill")
+        trial.faults.count(fault)
 
 
-@workload()
+@workload(kills="killed writer")
 def stores(trial, inputs, rng):
     store = mf.PersistentStore(f"pmem:{trial.folder}")
-    killing = "kill" in trial.faults.chosen
+    killing = "killed writer" in trial.faults.chosen
     names = [str(rng.randrange(1000, 10**6)) for _ in range(3)]
 
     def act():
@@ -310,17 +311,17 @@ def stores(trial, inputs, rng):
     with peer("store", trial.folder) if killing else contextlib.nullcontext() as other:
         error = yield act
         if killing:
-            kill(trial, other)
+            kill(trial, other, "killed writer")
     assert error or {name for name in store.list() if name in names} == set(names[1:])
     assert {f"{name}.pmem" for name in store.list()} == set(os.listdir(trial.folder)), "a half-made buffer"
     for name in store.list():
         same(store.open(name), stored_array(name))
 
 
-@workload(share=0.5)
+@workload(share=0.5, kills="killed peer")
 def channels(trial, inputs, rng):
     name, seed, count = f"soak-{rng.getrandbits(60)}", rng.getrandbits(30), 60
-    last = rng.randrange(1, count // 2) if "kill" in trial.faults.chosen else None
+    last = rng.randrange(1, count // 2) if "killed peer" in trial.faults.chosen else None
 
     def act():
         with (
@@ -331,7 +332,7 @@ def channels(trial, inputs, rng):
             for index in range(count):
                 out.push(message(seed + index))
                 if index == last:
-                    kill(trial, other)
+                    kill(trial, other, "killed peer")
                 echo = back.pop()
                 assert echo is not None, "a broken stream ended as a whole one does"
                 same(echo, message(seed + index))
@@ -357,7 +358,7 @@ def graphs(trial, inputs, rng):
 
 
 # Dask's event loop is a thread of this process, and does not survive a lack of memory.
-@workload(spared=["memory limit", "fork"])
+@workload(spared=["memory limit", "fork"], kills="killed worker")
 def cluster_jobs(trial, inputs, rng):
     from memferry.cluster import Job, out, rows
 
@@ -377,13 +378,13 @@ def cluster_jobs(trial, inputs, rng):
         first = Job(add, rows(source), out(), parts=12, codec=rng.choice(["auto", "none", "842", "lz4"]))
         future = inputs.cluster.submit(Job(add, first, out(to=path)))
         try:
-            if "kill" in trial.faults.chosen:
+            if "killed worker" in trial.faults.chosen:
                 share = rng.uniform(0.1, 0.8)
                 while future.progress < share and not future.done():
                     time.sleep(0.002)
                 if not future.done():
                     os.kill(victim, signal.SIGKILL)
-                    trial.faults.count("kill")
+                    trial.faults.count("killed worker")
             future.result()
         finally:
             future.cancel()
