@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -33,6 +34,11 @@ def memferry(*arguments, status=0):
 def table(folder):
     data = pa.table({"n": [1, 2, None], "text": ["[red]a,b", "é\x1b[2J", None]})
     return f"t={write_arrow(folder / 'a=b c.arrow', data)}"
+
+
+@pytest.fixture
+def buffered(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
 
 
 def test_query_prints_each_format(table):
@@ -93,12 +99,31 @@ def test_an_error_is_one_line(arguments, status, words):
     assert words in memferry(*arguments, status=status)
 
 
-def test_a_closed_pipe_ends_it_quietly():
-    command = [*COMMAND, "query", "from range(1000000)", "--format", "csv"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        assert process.stdout.readline() == b"range\n"
-        process.stdout.close()
-        assert process.stderr.read() == b""
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--version"],
+        ["query", "select 1"],
+        ["query", "from range(100000)", "--format", "csv"],
+        ["pack", __file__, "-"],
+        ["unpack", Path(__file__).parent.parent / "codec/frames/v1-lz4.mfz", "-"],
+    ],
+)
+def test_a_closed_pipe_ends_it_by_sigpipe_in_silence(arguments, folder, buffered):
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    with open(write_end, "wb") as pipe:
+        settings = {**os.environ, "TMPDIR": str(folder)}
+        ended = subprocess.run(
+            [*COMMAND, *arguments], stdout=pipe, stderr=subprocess.PIPE, env=settings, check=False
+        )
+    assert (ended.returncode, ended.stderr, os.listdir(folder)) == (-signal.SIGPIPE, b"", [])
+
+
+def test_a_full_standard_output_is_one_line(buffered):
+    with open("/dev/full", "wb") as full:
+        ended = subprocess.run([*COMMAND, "--version"], stdout=full, stderr=subprocess.PIPE, check=False)
+    assert (ended.returncode, ended.stderr) == (1, b"memferry: No space left on device\n")
 
 
 def test_a_terminated_query_leaves_no_file(folder):

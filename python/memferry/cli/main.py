@@ -345,12 +345,23 @@ def run_opencl(
 
 def main() -> None:
     try:
-        status = app(prog_name="memferry", standalone_mode=False)
+        sys.exit(_run())
+    except (BrokenPipeError, SystemExit) as ending:
+        # Typer and Rich each turn a closed pipe into an exit with status 1.
+        if not any(isinstance(error, BrokenPipeError) for error in (ending, ending.__context__)):
+            raise
+    # The reader has had enough, as `head` has. The signal is ignored until now so that files are cleaned up.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGPIPE)
+    os._exit(128 + signal.SIGPIPE)  # If the signal is blocked.
+
+
+def _run() -> int | None:
+    try:
+        status: int | None = app(prog_name="memferry", standalone_mode=False)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has had enough, as `head` has. Without this, the flush at exit would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 128 + signal.SIGPIPE
+        raise
     except (KeyboardInterrupt, typer.Abort):
         status = 128 + signal.SIGINT
     except typer.TyperException as error:
@@ -360,7 +371,11 @@ def main() -> None:
         status = _complain(f"{error}; install memferry[{extra}]", 1)
     except (OSError, ValueError, MemoryError) as error:
         status = _complain(re.sub(r"^\[Errno \d+\] ", "", str(error)) or "out of memory", 1)
-    sys.exit(status)
+        try:
+            sys.stdout.flush()
+        except OSError:  # The flush at exit would complain again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return status
 
 
 def _show_help(error: typer.TyperException) -> int:
