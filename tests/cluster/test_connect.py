@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import os
+import signal
 import socket
 import ssl
 import subprocess
@@ -128,6 +130,22 @@ def test_a_worker_joins_a_waiting_job_over_tls_and_the_scheduler_goes(folder, co
         assert worker.wait(60) == 0
     with pytest.raises(ValueError, match="closed"):
         cluster.run(Job(len, np.arange(3)))
+
+
+def test_a_worker_says_one_line_when_its_scheduler_is_killed():
+    with mf.cluster.connect(workers=0) as cluster:
+        scheduler = psutil.Process(cluster.client.run_on_scheduler(os.getpid))
+        program = [sys.executable, "-m", "memferry", "worker", cluster.address, "--threads", "1"]
+        with subprocess.Popen(program, stderr=subprocess.PIPE, text=True) as worker:
+            try:
+                assert "Working for" in worker.stderr.readline()
+                scheduler.send_signal(signal.SIGSTOP)
+                time.sleep(1)  # So that a heartbeat is under way.
+                scheduler.kill()
+                assert worker.stderr.read() == f"No longer working for {cluster.address}\n"
+                assert worker.wait() == 0
+            finally:
+                worker.kill()
 
 
 def assert_refuses_without_certificate(address, authority):

@@ -35,6 +35,7 @@ def work(
         timeout=timeout,
         started=started,
     )
+    print(f"No longer working for {address}", file=sys.stderr)
 
 
 def list_devices(address: str, tls: TlsFiles, timeout: float, *, as_json: bool) -> None:

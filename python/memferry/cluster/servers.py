@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import dask
-from distributed import LocalCluster, Nanny, Security
+from distributed import LocalCluster, Nanny, Security, Worker
 from distributed.comm import connect, get_address_host, parse_address
 from distributed.core import send_recv
 
@@ -129,6 +129,16 @@ def checked_address(address: str, security: Security) -> str:
     return full
 
 
+class _QuietWorker(Worker):  # type: ignore[misc]
+    """Logs no traceback for a heartbeat that finds the scheduler gone, since it ends just afterwards."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        logging.getLogger("distributed.worker").addFilter(
+            lambda record: not (record.funcName == "heartbeat" and isinstance(sys.exception(), OSError))
+        )
+        super().__init__(*arguments, **options)
+
+
 def serve_worker(
     address: str,
     *,
@@ -155,6 +165,7 @@ def serve_worker(
     async def serve() -> None:
         nanny = Nanny(
             address,
+            worker_class=_QuietWorker,
             host=host or LOOPBACK,
             protocol=parse_address(address)[0],
             dashboard_address=_ANY_PORT,
