@@ -1,8 +1,11 @@
 """Input past a limit of docs/limits.md is refused before anything is written, and input at one works."""
 
 import os
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import memferry as mf
@@ -47,6 +50,19 @@ def through_a_npy_file(array):
     return next(iter(mf.stream("a.npy")))
 
 
+def lists_in_parquet(depth):
+    column = pa.array([1])
+    for _ in range(depth):
+        column = pa.ListArray.from_arrays([0, 1], column)
+    pq.write_table(pa.table({"a": column}), "t.parquet", store_schema=False)
+    return "t.parquet"
+
+
+def query_text(name, text):
+    Path(name).write_text(text)
+    return mf.sql(f"from '{name}'")
+
+
 def run_graph(kernel):
     graph = mf.Graph()
     graph += range(3) >> kernel >> print
@@ -78,6 +94,10 @@ def test_sql_may_nest_as_deep_as_duckdb_allows():
     assert mf.sql(f"select a{'+1' * 599} as n from 't.arrow'").to_pylist() == [{"n": 600}]
 
 
+def test_lists_may_nest_as_deep_as_pyarrow_allows():
+    assert len(mf.sql(f"from '{lists_in_parquet(62)}'")) == len(mf.scan(lists_in_parquet(49)).read_all()) == 1
+
+
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
@@ -86,6 +106,11 @@ def test_sql_may_nest_as_deep_as_duckdb_allows():
         (lambda: mf.Cache("fast", 2**50), MemoryError, "does not fit"),
         (lambda: through_a_npy_file(np.zeros(1, wide(4700))), ValueError, "more than 524288 bytes"),
         (lambda: mf.sql("select " + "+".join("1" * 1001)), ValueError, "limit of 1000"),
+        (lambda: query_text("t.json", '{"a":' * 200 + "1" + "}" * 200), ValueError, "depth of 128"),
+        (lambda: query_text("t.csv", "a\n" + "x" * 2_000_001 + "\n"), ValueError, "2000000 bytes"),
+        (lambda: mf.sql(f"from '{lists_in_parquet(63)}'"), ValueError, "Recursion level"),
+        (lambda: mf.scan(lists_in_parquet(50)).read_all(), ValueError, "limit is 100"),
+        (lambda: mf.Cache("fast", 2**63), ValueError, "not a size"),
         (lambda: mf.codec.compress(b"a", chunk_size=2**23 + 8), ValueError, "to 8 MiB"),
         (lambda: mf.codec.compress(b"a", shuffle=256), ValueError, "up to 255"),
         (lambda: mf.PersistentStore(f"pmem:{os.getcwd()}").create("a" * 201, 1), ValueError, "200 bytes"),

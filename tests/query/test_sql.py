@@ -310,6 +310,7 @@ def test_a_full_disk_during_output_is_an_error(large, folder, name):
         try:
             mf.sql("from t", {"t": sys.argv[1]}, output=sys.argv[2])
         except OSError as error:
-            print("No space left" in str(error) and sys.argv[2] in str(error), os.listdir(os.path.dirname(sys.argv[2])))
+            named = "No space left" in str(error) and sys.argv[2] in str(error)
+            print(named, os.listdir(os.path.dirname(sys.argv[2])))
     """
     assert run_python(code, large, folder / name, prefix=small_disk(folder)) == "True []"
