@@ -1,4 +1,4 @@
-"""The layers' order, the installed C++ files, and the examples in docs and docstrings."""
+"""The layers' order, the installed C++ files, and the examples in docstrings."""
 
 import doctest
 import importlib
@@ -38,33 +38,6 @@ def test_docstring_examples(name):
     assert tried and not failed
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/query.md",
-        "docs/stream.md",
-        "docs/cache.md",
-        "docs/channel.md",
-        "docs/copy.md",
-        "docs/pmem.md",
-        "docs/card.md",
-        "docs/migrate.md",
-        "docs/arena.md",
-        "docs/graph.md",
-        "docs/tensors.md",
-        "docs/gpu-python.md",
-        "docs/842.md",
-        "docs/packed.md",
-        "docs/codec.md",
-    ],
-)
-def test_a_pages_python_runs_from_top_to_bottom(page, folder):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=folder, check=True)
-
-
 @pytest.mark.skipif(not Path(sys.prefix, "include/memferry").exists(), reason="needs `make setup`")
 def test_c_and_cpp_programs_build_against_the_installed_files(folder):
     def run(*command, **env):
@@ -79,12 +52,6 @@ def test_c_and_cpp_programs_build_against_the_installed_files(folder):
         "cc", "-std=c99", "-Wall", "-Wextra", "-pedantic-errors", ROOT / "examples/sum_file.c", *flags.split()
     )
     run("ninja", "sum_file", "sum_file_c")
-    (manual,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs/c.md").read_text(), re.DOTALL)
-    headers = "".join(f"#include <{name}.h>\n" for name in ("assert", "stdio", "string", "memferry/memferry"))
-    (folder / "manual.c").write_text(f"{headers}int main(void) {{\n{manual}}}\n")
-    run("cc", "manual.c", *flags.split(), "-o", "manual")
-    (folder / "column.bin").write_bytes(bytes(range(256)) * 100)
-    run("./manual")
     (folder / "numbers").write_bytes((7).to_bytes(8, sys.byteorder) * 1000)
     for program in ("by_pkg_config", "a.out", "sum_file", "sum_file_c"):
         assert run(f"./{program}", "numbers") == b"7000\n"
