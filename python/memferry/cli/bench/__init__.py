@@ -18,6 +18,7 @@ __all__ = ["NAMES", "ModelOptions", "Settings", "demo", "run"]
 
 NAMES = (
     "query",
+    "tpch",
     "layouts",
     "stream",
     "copy",

@@ -8,6 +8,8 @@ from decimal import Decimal
 import polars as pl
 from polars import col
 
+from memferry.cli.bench.tpch_queries import QUERIES, tables_of
+
 
 @dataclasses.dataclass
 class Query:
@@ -53,33 +55,8 @@ def _q14(lineitem: pl.LazyFrame, part: pl.LazyFrame) -> pl.LazyFrame:
 
 
 TPCH = [
-    Query(
-        "Q1",
-        ["lineitem"],
-        """select l_returnflag, l_linestatus, sum(l_quantity), sum(l_extendedprice),
-                  sum(l_extendedprice * (1 - l_discount)),
-                  sum(l_extendedprice * (1 - l_discount) * (1 + l_tax)),
-                  avg(l_quantity), avg(l_extendedprice), avg(l_discount), count(*)
-           from lineitem where l_shipdate <= date '1998-09-02' group by 1, 2 order by 1, 2""",
-        _q1,
-    ),
-    Query(
-        "Q6",
-        ["lineitem"],
-        """select sum(l_extendedprice * l_discount) from lineitem
-           where l_shipdate between date '1994-01-01' and date '1994-12-31'
-             and l_discount between 0.05 and 0.07 and l_quantity < 24""",
-        _q6,
-    ),
-    Query(
-        "Q14",
-        ["lineitem", "part"],
-        """select 100 * sum(if(p_type like 'PROMO%', l_extendedprice * (1 - l_discount), 0))
-                      / sum(l_extendedprice * (1 - l_discount))
-           from lineitem join part on l_partkey = p_partkey
-           where l_shipdate between date '1995-09-01' and date '1995-09-30'""",
-        _q14,
-    ),
+    Query(f"Q{number}", tables_of(QUERIES[number]), QUERIES[number], polars)
+    for number, polars in ((1, _q1), (6, _q6), (14, _q14))
 ]
 
 FILTER_AND_SUM = Query(

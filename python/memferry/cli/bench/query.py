@@ -68,7 +68,7 @@ def _five_evicted_runs(query: Query, files: Files, rounds: int) -> list[Row]:
     cache = memferry.Cache("fast", capacity)
     peers = _arrow_contenders(query, files)
     contenders = {"memferry, no cache": peers.pop("memferry"), **peers}
-    contenders = {"memferry": lambda: with_memferry(query, files, cache), **contenders}
+    contenders = {"memferry": lambda: _with_memferry(query.sql, files, cache), **contenders}
 
     def start() -> None:
         cache.clear()
@@ -88,8 +88,8 @@ def _five_times(run: Callable[[], Answer]) -> Answer:
     return [run() for _ in range(5)][-1]
 
 
-def with_memferry(query: Query, files: Files, cache: memferry.Cache | None = None) -> Answer:
-    table = memferry.sql(query.sql, files, cache=cache)
+def _with_memferry(sql: str, files: Files, cache: memferry.Cache | None = None) -> Answer:
+    table = memferry.sql(sql, files, cache=cache)
     return [value for row in zip(*table.to_pydict().values(), strict=True) for value in row]
 
 
@@ -100,11 +100,11 @@ def _database() -> duckdb.DuckDBPyConnection:
     return database.execute("set global parquet_metadata_cache = true")
 
 
-def with_duckdb(query: Query, files: Files, open_table: Callable[[Path], object]) -> Answer:
+def _with_duckdb(sql: str, files: Files, open_table: Callable[[Path], object]) -> Answer:
     with _database().cursor() as connection:
         for name, path in files.items():
             connection.register(name, open_table(path))
-        return [value for row in connection.execute(query.sql).fetchall() for value in row]
+        return [value for row in connection.execute(sql).fetchall() for value in row]
 
 
 def _with_duckdb_on_parquet(query: Query, files: Files) -> Answer:
@@ -120,24 +120,30 @@ def _with_polars(query: Query, files: Files, scan: Callable[[Path], pl.LazyFrame
     return [value for row in frame.rows() for value in row]
 
 
-def _arrow_contenders(query: Query, files: Files) -> Contenders:
+def beside_duckdb(sql: str, files: Files) -> Contenders:
+    """Return memferry, and DuckDB's two ways to read Arrow files. A table may be a folder of them."""
+
     def mapped(path: Path) -> pa.Table:
-        return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        parts = sorted(path.iterdir()) if path.is_dir() else [path]
+        return pa.concat_tables(pa.ipc.open_file(pa.memory_map(str(part))).read_all() for part in parts)
 
     return {
-        "memferry": lambda: with_memferry(query, files),
-        "DuckDB on pyarrow.dataset": lambda: with_duckdb(
-            query, files, lambda path: ds.dataset(path, format="ipc")
+        "memferry": lambda: _with_memferry(sql, files),
+        "DuckDB on pyarrow.dataset": lambda: _with_duckdb(
+            sql, files, lambda path: ds.dataset(path, format="ipc")
         ),
-        "DuckDB on a memory map": lambda: with_duckdb(query, files, mapped),
-        "Polars": lambda: _with_polars(query, files, pl.scan_ipc),
+        "DuckDB on a memory map": lambda: _with_duckdb(sql, files, mapped),
     }
+
+
+def _arrow_contenders(query: Query, files: Files) -> Contenders:
+    return {**beside_duckdb(query.sql, files), "Polars": lambda: _with_polars(query, files, pl.scan_ipc)}
 
 
 def _parquet_contenders(query: Query, files: Files) -> dict[str, Contenders]:
     return {
         "sql": {
-            "memferry": lambda: with_memferry(query, files),
+            "memferry": lambda: _with_memferry(query.sql, files),
             "DuckDB": lambda: _with_duckdb_on_parquet(query, files),
         },
         "scan_polars": {

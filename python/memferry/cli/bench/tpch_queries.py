@@ -1,5 +1,14 @@
 """The 22 queries derived from the TPC-H benchmark, with its validation parameters, in DuckDB's dialect."""
 
+import re
+
+_TABLES = ("lineitem", "orders", "partsupp", "part", "customer", "supplier", "nation", "region")
+
+
+def tables_of(sql: str) -> list[str]:
+    return [table for table in _TABLES if re.search(rf"(from|join)\s+{table}\b", sql)]
+
+
 QUERIES = {
     1: """
         select l_returnflag, l_linestatus, sum(l_quantity) as sum_qty, sum(l_extendedprice) as sum_base_price,
