@@ -74,9 +74,9 @@ void bind_arena(nb::module_& module) {
           "at", [](std::string_view place, bool spill) { return &Arena::at(place, when_full(spill)); },
           "place"_a, "spill"_a, nb::rv_policy::reference)
       .def("places", &Arena::places, nb::rv_policy::reference)
-      .def("statistics",
+      .def("stats",
            [](const Arena& arena) {
-             const ArenaStatistics now = arena.statistics();
+             const ArenaStats now = arena.stats();
              return nb::make_tuple(now.used, now.peak, now.spilled, now.refused);
            })
       .def(
@@ -84,7 +84,7 @@ void bind_arena(nb::module_& module) {
       .def("trim", &Arena::trim, nb::call_guard<WithoutGil>())
       .def("numpy_handler", numpy_handler);
   module.def("exchange_numpy_handler", exchange_numpy_handler, "handler"_a);
-  module.def("prefer_places", memferry::detail::prefer_places, "places"_a);
+  module.def("prefer_for_thread", memferry::detail::prefer_for_thread, "places"_a);
 }
 
 }  // namespace memferry::bindings

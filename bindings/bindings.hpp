@@ -69,11 +69,8 @@ struct Memory {
 [[nodiscard]] std::shared_ptr<const void> hold(nb::handle object);
 
 /// The time `timeout` seconds from now; never, for None.
-[[nodiscard]] inline Deadline after_seconds(std::optional<double> timeout) {
-  constexpr double kLongest = 1e9;  // More would overflow the clock.
-  const std::chrono::duration<double> seconds(timeout.value_or(kLongest));
-  return seconds.count() < kLongest ? Clock::now() + std::chrono::duration_cast<Clock::duration>(seconds)
-                                    : kNever;
+[[nodiscard]] inline Deadline deadline_of(std::optional<double> timeout) {
+  return timeout ? deadline_after(*timeout) : kNever;
 }
 
 /// Lets go of the objects whose owners were dropped without the GIL. Requires the GIL.
@@ -87,15 +84,15 @@ struct ReleaseAfter {
 /// Arranges for that to stop when Python exits.
 void watch_for_exit();
 
-/// Calls `wait_until(deadline)` without the GIL until it is true, and answers Ctrl-C meanwhile.
+/// Calls `wait(deadline)` without the GIL until it is true, and answers Ctrl-C meanwhile.
 /// Returns false if `limit` came first.
-template <class WaitUntil>
-bool wait_interruptibly(WaitUntil wait_until, Deadline limit = kNever) {
+template <class Wait>
+bool wait_interruptibly(Wait wait, Deadline limit = kNever) {
   const ReleaseAfter release_after;
   while (true) {
     {
       const WithoutGil unlocked;
-      if (wait_until(std::min(limit, Clock::now() + std::chrono::milliseconds(100)))) return true;
+      if (wait(std::min(limit, Clock::now() + std::chrono::milliseconds(100)))) return true;
     }
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     if (Clock::now() >= limit) return false;

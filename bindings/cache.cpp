@@ -25,7 +25,7 @@ Memory memory_of(const Region& region, bool writable) {
 
 // Python makes an array of either.
 nb::object bytes_for_policy(const Region& region, bool writable) {
-  return is_device_or_card(*region.place) ? nb::cast(region) : nb::cast(memory_of(region, writable));
+  return detail::is_device_or_card(*region.place) ? nb::cast(region) : nb::cast(memory_of(region, writable));
 }
 
 // Policies run on the thread that called the cache, which has let go of the GIL.
@@ -78,8 +78,8 @@ void bind_entry(nb::module_& module) {
       .def(
           "wait",
           [](const Entry& entry, std::optional<double> timeout) {
-            const auto wait_until = [&](Deadline deadline) { return entry.wait_until(deadline); };
-            return entry.done() || wait_interruptibly(wait_until, after_seconds(timeout));
+            const auto prepare = [&](Deadline deadline) { return entry.prepare(deadline); };
+            return entry.done() || wait_interruptibly(prepare, deadline_of(timeout));
           },
           "timeout"_a.none())
       .def("done", &Entry::done)
@@ -89,7 +89,7 @@ void bind_entry(nb::module_& module) {
              if (const auto copy = is_packed(entry.place()) ? entry.copy() : std::nullopt) {
                const Buffer plain("local", copy->size);
                const Ticket ticket = memferry::copy(plain.region(), *copy);
-               wait_interruptibly([&](Deadline deadline) { return ticket.wait_until(deadline); });
+               wait_interruptibly([&](Deadline deadline) { return ticket.wait(deadline); });
                return Memory{plain.span(), false, plain.region().owner};
              }
              return Memory{entry.now(), false, std::make_shared<Entry>(entry)};

@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "bindings.hpp"
+#include "memferry/base/detail/fork.hpp"
 #include "memferry/base/error.hpp"
-#include "memferry/base/fork.hpp"
 #include "memferry/flow/named_channel.hpp"
 
 namespace memferry::bindings {
@@ -96,9 +96,9 @@ class ChannelEnd {
  private:
   class Call {
    public:
-    Call(ChannelEnd& end, std::optional<double> timeout) : end_(end), limit_(after_seconds(timeout)) {
+    Call(ChannelEnd& end, std::optional<double> timeout) : end_(end), limit_(deadline_of(timeout)) {
       // A thread that was busy at a fork is not in the child, where the end itself refuses the call.
-      while (end.busy_ != 0 && end.forks_ == fork_count()) {
+      while (end.busy_ != 0 && end.forks_ == detail::fork_count()) {
         end.awaited_ = true;
         const auto is_free = [&](Deadline deadline) { return park(end.busy_, 1, deadline), end.busy_ == 0; };
         if (!wait(is_free)) raise_timeout("another thread is using the channel");
@@ -130,7 +130,7 @@ class ChannelEnd {
   std::optional<NamedSender> sender_;
   std::optional<NamedReceiver> receiver_;
   ParkWord busy_{0};
-  std::uint32_t forks_ = fork_count();
+  std::uint32_t forks_ = detail::fork_count();
   std::atomic<bool> dropped_{false};
   bool awaited_ = false, gave_up_ = false;
 };

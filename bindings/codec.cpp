@@ -166,7 +166,7 @@ void bind_frame(nb::module_& module) {
       .def_prop_ro(
           "name",
           [](const Frame& frame) { return nb::steal(PyUnicode_DecodeFSDefault(frame.name().c_str())); })
-      .def_prop_ro("size", &Frame::size)
+      .def_prop_ro("plain_size", &Frame::plain_size)
       .def_prop_ro("stored_size", [](const Frame& frame) { return frame.stored().size; })
       .def_prop_ro("chunk_size", &Frame::chunk_size)
       .def_prop_ro("array", [](const Frame& frame) { return frame.array(); })
@@ -183,7 +183,7 @@ void bind_frame(nb::module_& module) {
              read_into(frame, Exported(plain, true).bytes, offset, parallel);
            })
       .def("check", [](const Frame& frame, const Parallel& parallel) {
-        in_slices({0, frame.size()}, slice_size(parallel, frame.chunk_size()),
+        in_slices({0, frame.plain_size()}, slice_size(parallel, frame.chunk_size()),
                   [&](Extent part) { frame.check(part, parallel); });
       });
 }

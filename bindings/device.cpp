@@ -35,9 +35,9 @@ void bind_device_places(nb::module_& module) {
       "native_context", [](const Place& place) { return number_of(native_context(place).context); },
       "place"_a, unlocked);
   module.def(
-      "device_memory_use",
+      "device_memory",
       [](const Place& place) {
-        const DeviceMemoryUse use = device_memory_use(place);
+        const DeviceMemory use = device_memory(place);
         return std::tuple(use.used, use.idle, use.pinned);
       },
       "place"_a, unlocked);

@@ -207,7 +207,7 @@ void bind_graph(nb::module_& module) {
       .def("stats", [](const PythonGraph& self) {
         nb::list edges;
         for (const EdgeStats& edge : self.graph.stats()) {
-          edges.append(nb::make_tuple(edge.from, edge.to, edge.messages, edge.queued,
+          edges.append(nb::make_tuple(edge.producer, edge.consumer, edge.messages, edge.queued,
                                       std::chrono::duration<double>(edge.blocked).count()));
         }
         return edges;

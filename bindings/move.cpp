@@ -16,8 +16,7 @@ namespace memferry::bindings {
 namespace {
 
 bool wait(const Ticket& ticket, std::optional<double> timeout) {
-  return wait_interruptibly([&](Deadline deadline) { return ticket.wait_until(deadline); },
-                            after_seconds(timeout));
+  return wait_interruptibly([&](Deadline deadline) { return ticket.wait(deadline); }, deadline_of(timeout));
 }
 
 // It keeps a descriptor of its own, since the awaiting task may be cancelled and close the first.
@@ -54,7 +53,7 @@ void bind_migrate(nb::module_& module) {
           [](const Migration& migration) {
             wait_interruptibly([&](Deadline deadline) {
               try {
-                return migration.wait_until(deadline);
+                return migration.wait(deadline);
               } catch (const Error&) {
                 return true;
               }

@@ -9,10 +9,12 @@
 #include <cstring>
 
 #include "bindings.hpp"
-#include "memferry/cache/fetch.hpp"
+#include "memferry/cache/detail/fetch.hpp"
 
 namespace memferry::bindings {
 namespace {
+
+using detail::Fetch;
 
 template <class T>
 T load(const std::byte* at) {
@@ -113,14 +115,14 @@ void bind_fetch(nb::module_& module) {
       .def("done", &Fetch::done)
       .def("cancel", &Fetch::cancel)
       .def("wait", [](Fetch& fetch) {
-        wait_interruptibly([&](Deadline deadline) { return fetch.wait_until(deadline); });
+        wait_interruptibly([&](Deadline deadline) { return fetch.wait(deadline); });
         std::vector<Memory> parts;
         for (const Fetch::Part& part : fetch.parts()) parts.push_back({part.bytes, false, part.owner});
         return parts;
       });
 
   module.def(
-      "require_visible", [](const Cache& cache) { require_visible(cache.place()); }, "cache"_a);
+      "require_visible", [](const Cache& cache) { detail::require_visible(cache.place()); }, "cache"_a);
   module.def("why_not_cached", why_not_cached, "cache"_a, "file"_a, "offset"_a, "size"_a);
 }
 

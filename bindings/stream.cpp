@@ -7,7 +7,7 @@
 
 #include "bindings.hpp"
 #include "memferry/cache/array_stream.hpp"
-#include "memferry/cache/lookahead.hpp"
+#include "memferry/cache/detail/lookahead.hpp"
 
 namespace memferry::bindings {
 namespace {
@@ -97,10 +97,10 @@ void bind_stream(nb::module_& module) {
       .def("explain", &ArrayStream::explain)
       .def("stats", &ArrayStream::stats);
 
-  nb::class_<Lookahead>(module, "Lookahead")
+  nb::class_<detail::Lookahead>(module, "Lookahead")
       .def(nb::init<std::uint64_t, std::size_t>(), "load_bytes"_a, "most"_a)
-      .def_prop_ro("depth", &Lookahead::depth)
-      .def("observe", &Lookahead::observe, "oldest_ready"_a, "newest_ready"_a);
+      .def_prop_ro("depth", &detail::Lookahead::depth)
+      .def("observe", &detail::Lookahead::observe, "oldest_ready"_a, "newest_ready"_a);
 }
 
 }  // namespace memferry::bindings

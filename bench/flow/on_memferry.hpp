@@ -62,7 +62,7 @@ struct StageKernel<std::index_sequence<kIn...>, std::index_sequence<kOut...>> {
     using Made = std::conditional_t<kStarts, Starting<StageKernel>, StageKernel>;
     const auto kernel = memferry::Kernel(Made{StageKernel{stage.code.get()}}, name) * stage.replicas;
     if (capacity && stage.inputs != 0) kernel.capacity(capacity->messages, capacity->grow_to);
-    return {{{kernel.template in<kIn>().wiring}...}, {{kernel.template out<kOut>().wiring}...}};
+    return {{{kernel.template input<kIn>().wiring}...}, {{kernel.template output<kOut>().wiring}...}};
   }
 
   Code* code;

@@ -4,7 +4,7 @@
 /// its other results only with MEMFERRY_OK. Release each handle once, in any order: what one needs of another
 /// stays alive. Releasing null does nothing; no other argument may be null unless its call says so.
 ///
-/// `seconds` bounds a wait. 0 does not wait, and MEMFERRY_FOREVER has no limit.
+/// `timeout` bounds a wait, in seconds. 0 does not wait, and MEMFERRY_FOREVER has no limit.
 #ifndef MEMFERRY_MEMFERRY_H
 #define MEMFERRY_MEMFERRY_H
 
@@ -23,7 +23,7 @@ extern "C" {
 typedef enum memferry_status {
   MEMFERRY_OK = 0,
   MEMFERRY_END = 1,      ///< There is no further place, tile or message.
-  MEMFERRY_TIMEOUT = 2,  ///< `seconds` passed first.
+  MEMFERRY_TIMEOUT = 2,  ///< `timeout` passed first.
   MEMFERRY_INVALID_ARGUMENT = -1,
   MEMFERRY_IO = -2,  ///< The system or a device failed, or data is damaged.
   MEMFERRY_OUT_OF_MEMORY = -3,
@@ -98,7 +98,7 @@ memferry_status memferry_copy(const memferry_buffer* dst, const memferry_buffer*
                               const memferry_ticket* after, memferry_ticket** ticket, memferry_error* error);
 
 /// Gives the copy's own status. After any but MEMFERRY_TIMEOUT, nothing touches either end.
-memferry_status memferry_ticket_wait(const memferry_ticket* ticket, double seconds, memferry_error* error);
+memferry_status memferry_ticket_wait(const memferry_ticket* ticket, double timeout, memferry_error* error);
 
 /// Asks the copy to stop, and returns at once.
 void memferry_ticket_cancel(const memferry_ticket* ticket);
@@ -159,9 +159,9 @@ memferry_status memferry_cache_invalidate(memferry_cache* cache, const memferry_
                                           memferry_error* error);
 void memferry_cache_release(memferry_cache* cache);
 
-/// Waits up to `seconds` for the copy and gives it, read-only. A cache in host memory gives the source if
+/// Waits up to `timeout` for the copy and gives it, read-only. A cache in host memory gives the source if
 /// the copy is late or there is none. One on a device gives MEMFERRY_TIMEOUT or the copy's failure.
-memferry_status memferry_entry_wait(const memferry_entry* entry, double seconds, memferry_buffer** bytes,
+memferry_status memferry_entry_wait(const memferry_entry* entry, double timeout, memferry_buffer** bytes,
                                     memferry_error* error);
 void memferry_entry_release(memferry_entry* entry);
 
@@ -176,18 +176,18 @@ memferry_status memferry_sender_open(const char* name, uint64_t capacity, memfer
                                      memferry_error* error);
 
 /// After MEMFERRY_TIMEOUT the receiver gets nothing of the message.
-memferry_status memferry_sender_push(memferry_sender* sender, const void* data, size_t size, double seconds,
+memferry_status memferry_sender_push(memferry_sender* sender, const void* data, size_t size, double timeout,
                                      memferry_error* error);
 
 /// Says that no more will come. It waits only for a receiver to have opened.
-memferry_status memferry_sender_close(memferry_sender* sender, double seconds, memferry_error* error);
+memferry_status memferry_sender_close(memferry_sender* sender, double timeout, memferry_error* error);
 void memferry_sender_release(memferry_sender* sender);
 
 memferry_status memferry_receiver_open(const char* name, memferry_receiver** receiver, memferry_error* error);
 
 /// The next message where it lies, valid until the receiver's next call. MEMFERRY_END once it is drained.
-memferry_status memferry_receiver_next(memferry_receiver* receiver, double seconds, const void** data,
-                                       size_t* size, memferry_error* error);
+memferry_status memferry_receiver_pop(memferry_receiver* receiver, double timeout, const void** data,
+                                      size_t* size, memferry_error* error);
 void memferry_receiver_release(memferry_receiver* receiver);
 
 // A frame is compressed bytes that can be read at any offset. It is untrusted: damage gives MEMFERRY_IO with
@@ -206,7 +206,7 @@ memferry_status memferry_frame_open(const memferry_buffer* stored, memferry_fram
                                     memferry_error* error);
 
 /// The number of plain bytes, by the frame's own word.
-uint64_t memferry_frame_size(const memferry_frame* frame);
+uint64_t memferry_frame_plain_size(const memferry_frame* frame);
 
 /// Decodes `size` plain bytes from `offset` on.
 memferry_status memferry_frame_read(const memferry_frame* frame, void* plain, size_t size, uint64_t offset,

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from memferry import _core
-from memferry.base import to_bytes
+from memferry.base import Size, to_bytes
 
 
-class ArenaStatistics(NamedTuple):
+class ArenaStats(NamedTuple):
     used: int
     """Bytes in live arrays."""
     peak: int
@@ -29,7 +29,7 @@ class Arena:
     def __init__(
         self,
         place: str | _core.Place,
-        capacity: int | str | None = None,
+        capacity: Size | None = None,
         *,
         spill: bool = False,
         spill_to: str | _core.Place | None = None,
@@ -42,8 +42,9 @@ class Arena:
         """Where new pages go."""
         return self._native.places()
 
-    def statistics(self) -> ArenaStatistics:
-        return ArenaStatistics(*self._native.statistics())
+    @property
+    def stats(self) -> ArenaStats:
+        return ArenaStats(*self._native.stats())
 
     def trim(self) -> None:
         """Give the system the free pages that no other running thread holds."""
@@ -60,12 +61,12 @@ def place(where: str | _core.Place | Arena, *, spill: bool = False) -> Iterator[
     if spill and isinstance(where, Arena):
         raise ValueError("an arena has its own setting; make it with Arena(..., spill=True)")
     arena = where._native if isinstance(where, Arena) else _core.Arena.at(str(where), spill)
-    refused = ArenaStatistics(*arena.statistics()).refused
+    refused = ArenaStats(*arena.stats()).refused
     outer = _core.exchange_numpy_handler(arena.numpy_handler())
     try:
         yield
     except MemoryError as error:
-        now = ArenaStatistics(*arena.statistics())
+        now = ArenaStats(*arena.stats())
         if now.refused > refused:
             names = ",".join(map(str, arena.places()))
             holds = _core.format_size(now.used)

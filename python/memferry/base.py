@@ -26,6 +26,15 @@ def to_bytes(size: Size, name: str) -> int:
     return count
 
 
+def to_limit(size: Size, name: str) -> int:
+    """As `to_bytes`, for a limit that may be 0.
+
+    >>> to_limit("1KiB", "max_size"), to_limit(0, "max_size")
+    (1024, 0)
+    """
+    return _core.parse_size(size) if isinstance(size, str) else at_least(0, size, name)
+
+
 def at_least(least: int, count: int, name: str) -> int:
     """Return `count` as an int, or raise ValueError if it is below `least`."""
     if operator.index(count) < least:

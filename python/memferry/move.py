@@ -112,7 +112,9 @@ class MigrationReport:
     left: list[LeftBehind]
 
 
-def migrate(data: object, place: str | Place, *, exclusive: bool = False, threads: int = 0) -> Migration:
+def migrate(
+    data: object, place: str | Place, *, exclusive: bool = False, threads: int | None = None
+) -> Migration:
     """Start to move the pages of an array, a list of arrays or an Arena to `place`, at the same addresses.
 
     Others may read and write meanwhile. `exclusive` promises that none writes until the ticket is done, which
@@ -121,7 +123,7 @@ def migrate(data: object, place: str | Place, *, exclusive: bool = False, thread
     >>> migrate(np.ones(1000), "fast").report().left
     []
     """
-    threads = min(at_least(0, threads, "threads"), 1024)
+    threads = min(at_least(0, threads or 0, "threads"), 1024)
     if isinstance(data, Arena):
         return _core.migrate_arena(data._native, str(place), threads)
     arrays = [as_array(one) for one in (data if isinstance(data, list | tuple) else [data])]

@@ -7,7 +7,7 @@
 #include <memory>
 #include <thread>
 
-#include "memferry/base/fork.hpp"
+#include "memferry/base/detail/fork.hpp"
 
 namespace memferry {
 
@@ -22,7 +22,7 @@ class PerProcess {
  public:
   T& get() {
     Slot* slot = slot_.load(std::memory_order_acquire);
-    if (slot != nullptr && slot->forks == fork_count()) return slot->value;
+    if (slot != nullptr && slot->forks == detail::fork_count()) return slot->value;
     auto fresh = std::make_unique<Slot>();
     fresh->parent = slot;
     if (slot_.compare_exchange_strong(slot, fresh.get(), std::memory_order_acq_rel)) slot = fresh.release();
@@ -34,7 +34,7 @@ class PerProcess {
 
  private:
   struct Slot {
-    std::uint32_t forks = fork_count();
+    std::uint32_t forks = detail::fork_count();
     Slot* parent = nullptr;  // Keeps the parent's value reachable for leak checkers.
     T value;
   };

@@ -1,4 +1,3 @@
-#include <cmath>
 #include <cstdio>
 #include <new>
 
@@ -44,13 +43,6 @@ memferry_status report(memferry_error* error) noexcept {
   } catch (const std::exception& failure) {
     return say(MEMFERRY_IO, failure.what());
   }
-}
-
-Deadline deadline_after(double seconds) {
-  if (std::isnan(seconds)) throw Error::invalid("a time limit must be a number of seconds");
-  constexpr double kYears = 1e9;  // Much more would overflow the clock.
-  if (seconds < 0 || seconds > kYears) return kNever;
-  return Clock::now() + std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(seconds));
 }
 
 }  // namespace memferry::c

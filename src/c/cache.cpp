@@ -36,11 +36,11 @@ memferry_status memferry_cache_invalidate(memferry_cache* cache, const memferry_
 
 void memferry_cache_release(memferry_cache* cache) { delete cache; }
 
-memferry_status memferry_entry_wait(const memferry_entry* entry, double seconds, memferry_buffer** bytes,
+memferry_status memferry_entry_wait(const memferry_entry* entry, double timeout, memferry_buffer** bytes,
                                     memferry_error* error) {
   return guarded(error, [&] {
     const Entry& access = entry->entry;
-    const bool ended = access.wait_until(deadline_after(seconds));
+    const bool ended = access.prepare(deadline_of(timeout));
     if (entry->on_device) {
       if (!ended) return MEMFERRY_TIMEOUT;
       *bytes = handle_of(access.wait_for_copy());

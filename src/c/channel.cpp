@@ -24,13 +24,13 @@ memferry_status memferry_sender_open(const char* name, uint64_t capacity, memfer
   });
 }
 
-memferry_status memferry_sender_push(memferry_sender* sender, const void* data, size_t size, double seconds,
+memferry_status memferry_sender_push(memferry_sender* sender, const void* data, size_t size, double timeout,
                                      memferry_error* error) {
-  return guarded(error, [&] { return in_time(sender->push(span_at(data, size), deadline_after(seconds))); });
+  return guarded(error, [&] { return in_time(sender->push(span_at(data, size), deadline_of(timeout))); });
 }
 
-memferry_status memferry_sender_close(memferry_sender* sender, double seconds, memferry_error* error) {
-  return guarded(error, [&] { return in_time(sender->close(deadline_after(seconds))); });
+memferry_status memferry_sender_close(memferry_sender* sender, double timeout, memferry_error* error) {
+  return guarded(error, [&] { return in_time(sender->close(deadline_of(timeout))); });
 }
 
 void memferry_sender_release(memferry_sender* sender) { delete sender; }
@@ -40,11 +40,11 @@ memferry_status memferry_receiver_open(const char* name, memferry_receiver** rec
   return guarded(error, [&] { *receiver = new memferry_receiver(name); });
 }
 
-memferry_status memferry_receiver_next(memferry_receiver* receiver, double seconds, const void** data,
-                                       size_t* size, memferry_error* error) {
+memferry_status memferry_receiver_pop(memferry_receiver* receiver, double timeout, const void** data,
+                                      size_t* size, memferry_error* error) {
   return guarded(error, [&] {
     if (std::exchange(receiver->holds_message, false)) receiver->release();
-    const std::optional<NamedMessage> message = receiver->peek(deadline_after(seconds));
+    const std::optional<NamedMessage> message = receiver->peek(deadline_of(timeout));
     if (!message) return receiver->drained() ? MEMFERRY_END : MEMFERRY_TIMEOUT;
     receiver->holds_message = true;
     *data = message->bytes.data();

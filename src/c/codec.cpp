@@ -38,7 +38,7 @@ memferry_status memferry_frame_open(const memferry_buffer* stored, memferry_fram
   return guarded(error, [&] { *frame = new memferry_frame(stored->region); });
 }
 
-uint64_t memferry_frame_size(const memferry_frame* frame) { return frame->size(); }
+uint64_t memferry_frame_plain_size(const memferry_frame* frame) { return frame->plain_size(); }
 
 memferry_status memferry_frame_read(const memferry_frame* frame, void* plain, size_t size, uint64_t offset,
                                     unsigned threads, memferry_error* error) {

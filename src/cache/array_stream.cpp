@@ -11,7 +11,7 @@
 #include "cache/pacer.hpp"
 #include "cache/schedule.hpp"
 #include "memferry/base/trace.hpp"
-#include "memferry/cache/lookahead.hpp"
+#include "memferry/cache/detail/lookahead.hpp"
 #include "memferry/topology/machine.hpp"
 
 namespace memferry {
@@ -91,14 +91,14 @@ class ArrayStream::Pipeline {
   ~Pipeline() {
     try {
       // A forked child must not write what its parent is still changing.
-      if (forks_ == fork_count()) close(kNever);
+      if (forks_ == detail::fork_count()) close(kNever);
     } catch (...) {
       // A destructor has nobody to tell.
     }
   }
 
   bool prepare(Deadline deadline) {
-    if (forks_ != fork_count())
+    if (forks_ != detail::fork_count())
       throw Error::invalid("this stream was made before a fork; make a new one in the child");
     if (!closing_) {
       try {
@@ -132,7 +132,7 @@ class ArrayStream::Pipeline {
   }
 
   bool close(Deadline deadline) {
-    if (forks_ != fork_count()) return true;
+    if (forks_ != detail::fork_count()) return true;
     if (!std::exchange(closing_, true)) {
       for (const Load& load : ahead_) {
         for (const TileSource::Loaded& loaded : load.arrays) {
@@ -144,7 +144,7 @@ class ArrayStream::Pipeline {
     for (; !ahead_.empty(); ahead_.pop_front()) {
       for (const TileSource::Loaded& loaded : ahead_.front().arrays) {
         try {
-          if (!loaded.ticket.wait_until(deadline)) return false;
+          if (!loaded.ticket.wait(deadline)) return false;
         } catch (const Error&) {
           // Nobody will see this tile.
         }
@@ -195,9 +195,8 @@ class ArrayStream::Pipeline {
     [[nodiscard]] bool done() const {
       return std::ranges::all_of(arrays, [](const auto& loaded) { return loaded.ticket.done(); });
     }
-    [[nodiscard]] bool wait_until(Deadline deadline) const {
-      return std::ranges::all_of(arrays,
-                                 [&](const auto& loaded) { return loaded.ticket.wait_until(deadline); });
+    [[nodiscard]] bool wait(Deadline deadline) const {
+      return std::ranges::all_of(arrays, [&](const auto& loaded) { return loaded.ticket.wait(deadline); });
     }
   };
 
@@ -218,13 +217,13 @@ class ArrayStream::Pipeline {
       const std::size_t readers = schedule_.loads_before_store();
       while (ahead_.size() < readers && next_load_ < schedule_.load_count()) start_load();
       for (std::size_t i = 0; i < std::min(readers, ahead_.size()); ++i) {
-        if (!ahead_[i].wait_until(deadline)) return false;
+        if (!ahead_[i].wait(deadline)) return false;
       }
       store_current();
     }
     start_loads();
     if (ahead_.empty()) return true;
-    if (!ahead_.front().wait_until(deadline)) return false;
+    if (!ahead_.front().wait(deadline)) return false;
     for (std::size_t i = 0; i < sources_.size(); ++i) sources_[i].check_still_there(ahead_.front().arrays[i]);
     current_ = std::move(ahead_.front());
     ahead_.pop_front();
@@ -282,7 +281,7 @@ class ArrayStream::Pipeline {
 
   bool finish_oldest_store(Deadline deadline) {
     try {
-      if (!stores_.front().wait_until(deadline)) return false;
+      if (!stores_.front().wait(deadline)) return false;
     } catch (const Error&) {
       stores_.pop_front();
       throw;
@@ -305,8 +304,8 @@ class ArrayStream::Pipeline {
   const unsigned fixed_threads_;
   std::optional<detail::Pacer> pacer_;
   const TileSchedule schedule_;
-  const std::uint32_t forks_ = fork_count();
-  Lookahead lookahead_;
+  const std::uint32_t forks_ = detail::fork_count();
+  detail::Lookahead lookahead_;
   StreamStats stats_;
 
   std::uint64_t next_load_ = 0;

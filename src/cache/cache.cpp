@@ -58,7 +58,7 @@ class CacheCore {
   CacheCore(const CacheCore&) = delete;
 
   ~CacheCore() {
-    for (Link* link = newest_; link != nullptr && link->forks == fork_count();) {
+    for (Link* link = newest_; link != nullptr && link->forks == detail::fork_count();) {
       const std::unique_ptr<Link> closed(std::exchange(link, link->next));
       closed->shard->close();
     }
@@ -141,7 +141,7 @@ class CacheCore {
 
   template <class Action>
   void for_each_shard(Action action) {
-    for (Link* link = newest_; link != nullptr && link->forks == fork_count(); link = link->next)
+    for (Link* link = newest_; link != nullptr && link->forks == detail::fork_count(); link = link->next)
       action(*link->shard);
   }
 
@@ -150,13 +150,13 @@ class CacheCore {
   struct Link {
     std::shared_ptr<Shard> shard;
     Link* next;
-    std::uint32_t forks = fork_count();
+    std::uint32_t forks = detail::fork_count();
   };
 
   Link& link_at(const Place& place) {
     for (Link* newest = newest_;;) {
       std::shared_ptr<Commons> commons;
-      for (Link* link = newest; link != nullptr && link->forks == fork_count(); link = link->next) {
+      for (Link* link = newest; link != nullptr && link->forks == detail::fork_count(); link = link->next) {
         if (&link->shard->place() == &place) return *link;
         if (link->next == nullptr || link->next->forks != link->forks) commons = link->shard->commons();
       }

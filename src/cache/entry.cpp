@@ -15,7 +15,7 @@ const std::byte* detail::Unpacked::bytes_of(const Region& copy, Mover& mover) {
   return plain_.data();
 }
 
-bool Entry::wait_until(Deadline deadline) const {
+bool Entry::prepare(Deadline deadline) const {
   if (!block_ || block_->ready()) return true;
   block_->note_wanted();
   return block_->settle(deadline);
@@ -23,9 +23,9 @@ bool Entry::wait_until(Deadline deadline) const {
 
 bool Entry::done() const noexcept { return !block_ || block_->ready() || block_->ended(); }
 
-const std::byte* Entry::visible_bytes_slowly(bool waiting) const {
+const std::byte* Entry::visible_bytes_slowly(Deadline deadline) const {
   if (!block_ && origin_ == nullptr) return nullptr;
-  if (waiting) wait_until(kNever);
+  if (deadline != Deadline{}) prepare(deadline);
   if (block_ && block_->ready()) {
     if (block_->bytes() != nullptr) return block_->bytes() + offset_;
     if (origin_ != nullptr && origin_->unpacked) {
@@ -59,7 +59,7 @@ std::optional<Region> Entry::copy() const {
 }
 
 Region Entry::wait_for_copy() const {
-  wait_until(kNever);
+  prepare();
   if (auto region = copy()) return *std::move(region);
   // An invalidated block can be seen a moment before its end is.
   if (block_) block_->settle(kNever);

@@ -1,4 +1,4 @@
-#include "memferry/cache/fetch.hpp"
+#include "memferry/cache/detail/fetch.hpp"
 
 #include <algorithm>
 #include <numeric>
@@ -7,7 +7,7 @@
 #include "memferry/move/mover.hpp"
 #include "memory/pages.hpp"
 
-namespace memferry {
+namespace memferry::detail {
 
 // From this length, the speed of the kernel's read-ahead outweighs what it reads past the end.
 constexpr std::uint64_t kReadAheadFrom = 1 * MiB;
@@ -100,12 +100,12 @@ bool Fetch::done() const noexcept {
   return ticket_.done() && std::ranges::all_of(asked_, [](const Asked& asked) { return asked.entry.done(); });
 }
 
-bool Fetch::wait_until(Deadline deadline) {
+bool Fetch::wait(Deadline deadline) {
   for (const Asked& asked : asked_) {
-    if (!asked.entry.wait_until(deadline)) return false;
+    if (!asked.entry.prepare(deadline)) return false;
   }
   if (!copies_taken_) take_copies();
-  if (!ticket_.wait_until(deadline) || !second_try_.wait_until(deadline)) return false;
+  if (!ticket_.wait(deadline) || !second_try_.wait(deadline)) return false;
   map_pages();
   return true;
 }
@@ -149,4 +149,4 @@ void Fetch::map_pages() const {
   if (end != 0) file_->require_size(end);
 }
 
-}  // namespace memferry
+}  // namespace memferry::detail

@@ -1,10 +1,10 @@
-#include "memferry/cache/lookahead.hpp"
+#include "memferry/cache/detail/lookahead.hpp"
 
 #include <algorithm>
 
 #include "memferry/base/size.hpp"
 
-namespace memferry {
+namespace memferry::detail {
 namespace {
 
 constexpr std::size_t kLeast = 2;
@@ -32,4 +32,4 @@ void Lookahead::observe(bool oldest_ready, bool newest_ready) noexcept {
   }
 }
 
-}  // namespace memferry
+}  // namespace memferry::detail

@@ -4,7 +4,7 @@
 #include <bit>
 #include <vector>
 
-#include "memferry/cache/guesses.hpp"
+#include "memferry/cache/detail/guesses.hpp"
 
 namespace memferry::detail {
 

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <utility>
 
-#include "memferry/cache/pin.hpp"
+#include "memferry/cache/detail/pin.hpp"
 
 namespace memferry::detail {
 

@@ -6,10 +6,10 @@
 #include "memferry/base/error.hpp"
 #include "memferry/base/park.hpp"
 #include "memferry/memory/buffer.hpp"
-#include "memferry/memory/mapping.hpp"
 #include "memferry/memory/where.hpp"
 #include "memferry/move/card.hpp"
 #include "memferry/move/device.hpp"
+#include "memory/mapping.hpp"
 #include "memory/pages.hpp"
 
 namespace memferry::detail {
@@ -54,7 +54,7 @@ Source::Layout Source::lay_out(const Place& to) const {
   constexpr std::uint64_t kLine = 64, kAnyType = alignof(std::max_align_t);
   Region read = in_file.value_or(region);
   // Staging aligns the reads for a device, and kernels want the bytes at the start of their buffer.
-  if (is_device_or_card(to)) return {std::move(read), 0, 0};
+  if (detail::is_device_or_card(to)) return {std::move(read), 0, 0};
   const std::uint64_t position = key().begin;
   std::uint64_t alignment = kLine;
   if (in_file && read.size >= kPadFrom) {

@@ -42,7 +42,7 @@ std::vector<std::int64_t> packed_like(const ArrayView& part) {
 }
 
 const Place* device_named(const std::string& name) {
-  return !name.empty() && is_device_or_card(find_place(name)) ? &find_place(name) : nullptr;
+  return !name.empty() && detail::is_device_or_card(find_place(name)) ? &find_place(name) : nullptr;
 }
 
 const Place& place_of_tiles(const std::string& name) {

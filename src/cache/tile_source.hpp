@@ -4,8 +4,8 @@
 
 #include "cache/packed_source.hpp"
 #include "memferry/cache/array_stream.hpp"
-#include "memferry/memory/mapping.hpp"
 #include "memferry/move/ticket.hpp"
+#include "memory/mapping.hpp"
 
 namespace memferry {
 

@@ -202,7 +202,7 @@ Frame Frame::open(const std::filesystem::path& path) {
 
 const Region& Frame::stored() const noexcept { return contents_->stored; }
 const std::string& Frame::name() const noexcept { return contents_->name; }
-std::uint64_t Frame::size() const noexcept { return contents_->end.plain_size; }
+std::uint64_t Frame::plain_size() const noexcept { return contents_->end.plain_size; }
 std::uint32_t Frame::chunk_size() const noexcept { return contents_->header.chunk_size; }
 std::uint64_t Frame::chunk_count() const noexcept { return contents_->chunk_count; }
 const std::optional<ArrayInfo>& Frame::array() const noexcept { return contents_->end.array; }
@@ -231,7 +231,7 @@ void Frame::check(Extent plain, const Parallel& parallel) const {
 void Frame::vouch(Extent plain, const Parallel& parallel) const {
   constexpr std::uint64_t kHarmless = 1 * MiB, kWindow = 16 * MiB, kCredibleRatio = 64;
   contents_->require_within(plain);
-  if (size() <= kHarmless) return;
+  if (plain_size() <= kHarmless) return;
   for (std::uint64_t done = 0; done < plain.size; done += kWindow) {
     const Extent window{plain.offset + done, std::min(kWindow, plain.size - done)};
     const std::vector<Chunk> listed = chunks(window);
@@ -242,8 +242,8 @@ void Frame::vouch(Extent plain, const Parallel& parallel) const {
 
 std::vector<std::byte> decompress(std::span<const std::byte> frame, const Parallel& parallel) {
   const Frame opened(Region::of(frame));
-  opened.vouch({0, opened.size()}, parallel);
-  std::vector<std::byte> plain(opened.size());
+  opened.vouch({0, opened.plain_size()}, parallel);
+  std::vector<std::byte> plain(opened.plain_size());
   opened.read(plain, 0, parallel);
   return plain;
 }

@@ -108,7 +108,7 @@ void* Arena::allocate_slowly(std::size_t size, std::size_t alignment) {
   const Unplaced unplaced;
   if (!valid)
     throw Error::invalid("an alignment is a power of two up to 16 MiB, not " + std::to_string(alignment));
-  const std::uint64_t used = heap.statistics().used;
+  const std::uint64_t used = heap.stats().used;
   const bool limited = heap.capacity() != ArenaOptions{}.capacity;
   throw ArenaFull("no room for " + format_size(size) + " in the arena at " + names_of(heap.places()) +
                   ", which holds " + format_size(used) +
@@ -122,7 +122,7 @@ void Arena::do_deallocate(void* block, std::size_t size, std::size_t) { dealloca
 
 std::vector<const Place*> Arena::places() const { return Heap::numbered(heap_).places(); }
 
-ArenaStatistics Arena::statistics() const { return Heap::numbered(heap_).statistics(); }
+ArenaStats Arena::stats() const { return Heap::numbered(heap_).stats(); }
 
 std::vector<std::span<std::byte>> Arena::ranges() const {
   return Heap::numbered(heap_).pages().used_ranges();

@@ -4,12 +4,12 @@
 #include <pthread.h>
 
 #include <cerrno>
-#include <cstdlib>
 #include <cstring>
 
 #include "memferry/base/error.hpp"
 #include "memferry/base/size.hpp"
 #include "memferry/topology/machine.hpp"
+#include "memory/mimalloc_calls.hpp"
 #include "memory/shares.hpp"
 
 namespace memferry {
@@ -28,40 +28,6 @@ constexpr std::chrono::milliseconds kPagesLinger{25};
 
 std::array<Heap*, detail::kHeaps + 1> numbered_heaps{};  // Written under HeapLock, before a number is known.
 
-// Tells ThreadSanitizer, which cannot see into mimalloc, that one call happens before the next.
-struct InAllocator {
-#ifdef __SANITIZE_THREAD__
-  InAllocator() { order(); }
-  ~InAllocator() { order(); }
-
-  static void order() {
-    static std::atomic<int> calls;
-    ++calls;
-  }
-#endif
-};
-
-template <auto call, class... Arguments>
-auto allocator_call(Arguments... arguments) noexcept {
-  [[maybe_unused]] const InAllocator inside;
-  return call(arguments...);
-}
-
-void* allocate_from(void* pages, std::size_t size) noexcept {
-  return allocator_call<mi_heap_malloc>(static_cast<mi_heap_t*>(pages), size);
-}
-
-// mimalloc 2.0.9 trusts that a size which is a multiple of the alignment gives it, and some do not.
-void* allocate_aligned(void* pages, BlockRequest request) noexcept {
-  auto* heap = static_cast<mi_heap_t*>(pages);
-  void* block = allocator_call<mi_heap_malloc_aligned>(heap, request.size, request.alignment);
-  // The header promises the alignment, so the compiler must not see where the address came from.
-  const volatile auto address = reinterpret_cast<std::uintptr_t>(block);
-  if (address % request.alignment == 0) return block;
-  allocator_call<mi_free>(block);
-  return allocator_call<mi_heap_malloc_aligned>(heap, request.size + 1, request.alignment);
-}
-
 void raise_to(std::atomic<std::uint64_t>& most, std::uint64_t value) noexcept {
   std::uint64_t seen = most.load(std::memory_order_relaxed);
   while (seen < value && !most.compare_exchange_weak(seen, value, std::memory_order_relaxed)) {
@@ -76,45 +42,6 @@ void zero_fresh_block(std::span<std::byte> block) noexcept {
 }
 
 }  // namespace
-
-constinit std::array<std::atomic<HeapNumber>, (1UL << (48 - detail::kHeapGranuleBits))>
-    detail::heap_by_granule{};
-
-#ifdef __SANITIZE_THREAD__
-const detail::AllocatorCalls detail::allocator_calls{allocate_from, allocator_call<mi_free, void*>,
-                                                     mi_usable_size};
-#else
-// The same call as allocate_from, without a jump through it.
-const detail::AllocatorCalls detail::allocator_calls{
-    reinterpret_cast<decltype(&allocate_from)>(&mi_heap_malloc), mi_free, mi_usable_size};
-#endif
-
-void* detail::take_block_slowly(HeapNumber heap, BlockRequest request) noexcept {
-  if (heap != kProbeHeap) return Heap::numbered(heap).allocate(request);
-  thread_guard = kUnplaced;
-  void* (*volatile unplaced_calloc)(std::size_t, std::size_t) = std::calloc;  // Not the compiler's builtin.
-  return unplaced_calloc(1, request.size);
-}
-
-void detail::give_block_slowly(void* block, std::size_t size) noexcept {
-  Heap::numbered(heap_of(block)).free(block, size);
-}
-
-void* detail::heap_realloc(HeapNumber heap, void* block, std::size_t size) noexcept {
-  const std::size_t had = mi_usable_size(block);
-  const Heap& into = Heap::numbered(heap);
-  const bool fits = size <= had && into.may_keep(block);
-  if (fits && size >= had / 2) return block;
-  // Room to spare keeps a run of small growths from copying a large block each time.
-  const std::size_t ample = had + had / 4;
-  const bool creeps = size > had && size < ample && had >= MiB;
-  void* moved = creeps && into.can_spare(size, ample) ? heap_malloc(heap, ample) : nullptr;
-  if (moved == nullptr) moved = heap_malloc(heap, size);
-  if (moved == nullptr) return fits ? block : nullptr;
-  std::memcpy(moved, block, std::min(had, size));
-  heap_free(block);
-  return moved;
-}
 
 Heap::Heap(HeapNumber number) : number_(number) {
   spares_.reserve(kMostSpare / kLargestPooledBlock + 1);
@@ -398,6 +325,6 @@ std::uint64_t Heap::used(const HeapLock& lock) const noexcept {
   return drawn - std::min(drawn, credit_on_loan(number_, lock));
 }
 
-ArenaStatistics Heap::statistics() const { return {used(HeapLock()), peak_, spilled_, refused_}; }
+ArenaStats Heap::stats() const { return {used(HeapLock()), peak_, spilled_, refused_}; }
 
 }  // namespace memferry

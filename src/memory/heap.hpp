@@ -38,7 +38,7 @@ class Heap {
 
   void rebind(const Places& places);
   [[nodiscard]] Places places() const;
-  [[nodiscard]] ArenaStatistics statistics() const;
+  [[nodiscard]] ArenaStats stats() const;
   [[nodiscard]] std::uint64_t capacity() const noexcept { return terms_.capacity; }
   [[nodiscard]] detail::HeapNumber number() const noexcept { return number_; }
   [[nodiscard]] const HeapPages& pages() const noexcept { return pages_; }

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <utility>
 
-#include "memferry/memory/heaps.hpp"
+#include "memferry/memory/detail/heaps.hpp"
 
 namespace memferry {
 

@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "memferry/base/error.hpp"
-#include "memferry/memory/heaps.hpp"
+#include "memferry/memory/detail/heaps.hpp"
 #include "memferry/memory/where.hpp"
 #include "memferry/topology/machine.hpp"
 #include "memory/areas.hpp"

@@ -1,4 +1,4 @@
-#include "memferry/memory/mapping.hpp"
+#include "memory/mapping.hpp"
 
 #include <fcntl.h>
 #include <sys/ioctl.h>

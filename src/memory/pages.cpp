@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "memferry/base/error.hpp"
+#include "memferry/memory/place_guard.hpp"
 #include "memferry/memory/where.hpp"
 #include "memferry/topology/machine.hpp"
 
@@ -57,7 +58,7 @@ int prefer_place(std::span<std::byte> pages, const Place& place) {
   return place.node ? prefer_places(pages, std::array{&place}) : 0;
 }
 
-void prefer_for_thread(std::span<const Place* const> places) {
+void detail::prefer_for_thread(const std::vector<const Place*>& places) {
   const NodePolicy policy(places);
   if (only_node() == nullptr && set_mempolicy(policy.mode, policy.mask.data(), policy.bits()) != 0) {
     throw Error::system(errno, "cannot prefer " + places.front()->name);

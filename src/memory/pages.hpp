@@ -20,9 +20,6 @@ inline constexpr std::uint64_t kHugePage = 2 * MiB;
 /// The same for nodes in ascending order, which take the pages in turn.
 [[nodiscard]] int prefer_places(std::span<std::byte> pages, std::span<const Place* const> places);
 
-/// The same for all of this thread's pages that prefer nothing else.
-void prefer_for_thread(std::span<const Place* const> places);
-
 /// As mmap of private anonymous pages, at a multiple of `alignment` if they are at least that many. Empty,
 /// with errno set, if it fails.
 [[nodiscard]] std::span<std::byte> map_aligned(std::size_t size, int protection, int flags,

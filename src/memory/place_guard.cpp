@@ -5,38 +5,32 @@
 
 #include "memferry/base/error.hpp"
 #include "memory/heap_lock.hpp"
-#include "memory/pages.hpp"
 
 namespace memferry {
 namespace {
 
 std::atomic<bool> malloc_loaded{false};
 
-void* guard_for(detail::HeapNumber heap) { return reinterpret_cast<void*>(std::uintptr_t{heap}); }
-
 // An allocator or sanitizer that loads earlier keeps malloc, or only new, for itself.
 bool guards_take_effect() {
   // The compiler may drop a call of its own builtin, or move it past the guard.
   void* (*volatile c_allocate)(std::size_t) = std::malloc;
   void* (*volatile cpp_allocate)(std::size_t, const std::nothrow_t&) = ::operator new;
-  void* const outer = detail::exchange_guard(guard_for(kProbeHeap));
+  const detail::HeapNumber outer = detail::exchange_guard(kProbeHeap);
   std::free(c_allocate(1));
-  void* const after_c = detail::exchange_guard(guard_for(kProbeHeap));
+  const detail::HeapNumber after_c = detail::exchange_guard(kProbeHeap);
   ::operator delete(cpp_allocate(1, std::nothrow));
-  void* const after_cpp = detail::exchange_guard(outer);
-  return after_c == guard_for(detail::kUnplaced) && after_cpp == after_c;
+  const detail::HeapNumber after_cpp = detail::exchange_guard(outer);
+  return after_c == detail::kUnplaced && after_cpp == after_c;
 }
 
 }  // namespace
 
 __thread detail::HeapNumber detail::thread_guard = 0;
 
-[[gnu::noinline]] void* detail::exchange_guard(void* next) noexcept {
-  const auto heap = static_cast<HeapNumber>(reinterpret_cast<std::uintptr_t>(next));
-  return reinterpret_cast<void*>(std::uintptr_t{std::exchange(thread_guard, heap)});
+[[gnu::noinline]] detail::HeapNumber detail::exchange_guard(HeapNumber next) noexcept {
+  return std::exchange(thread_guard, next);
 }
-
-void detail::prefer_places(const std::vector<const Place*>& places) { prefer_for_thread(places); }
 
 void detail::announce_malloc() noexcept { malloc_loaded = true; }
 
@@ -54,7 +48,7 @@ PlaceGuard::PlaceGuard(Arena& arena) {
                               : "a PlaceGuard needs memferry's malloc: link memferry::malloc "
                                 "(-lmemferry_malloc), or start the program with `memferry run`");
   }
-  outer_ = detail::exchange_guard(guard_for(arena.heap()));
+  outer_ = detail::exchange_guard(arena.heap());
 }
 
 PlaceGuard::~PlaceGuard() { detail::exchange_guard(outer_); }

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "memferry/memory/heaps.hpp"
+#include "memferry/memory/detail/heaps.hpp"
 #include "memory/heap_lock.hpp"
 
 namespace memferry {

@@ -3,6 +3,7 @@
 #include <deque>
 #include <utility>
 
+#include "base/condition.hpp"
 #include "memory/pmem/media.hpp"
 
 namespace memferry::detail {

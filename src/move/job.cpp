@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "memferry/move/ticket.hpp"
+#include "move/parts.hpp"
 
 namespace memferry {
 namespace detail {
@@ -26,29 +27,12 @@ void run_in_turn(std::vector<Done> callbacks, const Result& result) {
 
 }  // namespace
 
-Done join(std::size_t count, const Done& done) {
-  struct Parts {
-    std::mutex mutex;
-    std::size_t left = 0;
-    Result first_error;
-  };
-  auto parts = std::make_shared<Parts>();
-  parts->left = count;
-  return [parts, done](const Result& result) {
-    std::unique_lock lock(parts->mutex);
-    if (!parts->first_error) parts->first_error = result;
-    if (--parts->left != 0) return;
-    lock.unlock();
-    done(parts->first_error);
-  };
-}
-
 Ticket ticket_of(std::shared_ptr<Job> job) noexcept { return Ticket(std::move(job)); }
 
 Ticket when_all(std::span<const Ticket* const> tickets) {
   if (tickets.size() < 2) return tickets.empty() ? Ticket() : tickets[0]->share();
   auto job = std::make_shared<Job>(std::vector<std::shared_ptr<const void>>());
-  const Done each = join(tickets.size(), [job](const Result& result) { job->finish(result); });
+  const Done each = join(tickets.size(), Done([job](const Result& result) { job->finish(result); }));
   for (const Ticket* ticket : tickets) ticket->on_done(each);
   return ticket_of(std::move(job));
 }
@@ -84,8 +68,7 @@ Result Job::result() const {
 
 bool Ticket::settle(Deadline deadline) const noexcept { return job_->settle(deadline); }
 
-bool Ticket::wait_until(Deadline deadline) const {
-  if (!job_) return true;
+bool Ticket::wait_slowly(Deadline deadline) const {
   if (!settle(deadline)) return false;
   if (const auto error = job_->result()) throw Error(*error);
   return true;

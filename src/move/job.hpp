@@ -15,9 +15,6 @@ namespace memferry::detail {
 using Result = std::optional<Error>;
 using Done = std::function<void(const Result&)>;
 
-/// Calls `done` with the first error, once it has been called `count` times itself.
-[[nodiscard]] Done join(std::size_t count, const Done& done);
-
 /// The state behind a Ticket.
 class Job {
  public:

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "memferry/memory/mapping.hpp"
 #include "memferry/move/card.hpp"
 #include "memferry/move/device.hpp"
 #include "memferry/move/dsa.hpp"
 #include "memferry/move/packed.hpp"
+#include "memory/mapping.hpp"
 #include "memory/pages.hpp"
 #include "memory/pmem/media.hpp"
 #include "move/cpu/kernels.hpp"
@@ -77,7 +77,8 @@ bool on_disk(const std::byte* dst) {
 }
 
 bool runs_inline(const std::byte* dst, std::uint64_t bytes, const CopyOptions& options) {
-  const std::uint64_t limit = options.hints.background ? kBackgroundCopyLimit : kInlineCopyLimit;
+  const std::uint64_t limit =
+      options.hints.background ? detail::kBackgroundCopyLimit : detail::kInlineCopyLimit;
   return bytes <= limit && options.engine.empty() && options.after == nullptr &&
          !(detail::may_be_persistent(dst) && on_disk(dst));
 }
@@ -131,14 +132,6 @@ Mover::~Mover() = default;
 Mover& Mover::shared() { return shared_mover.get().mover; }
 
 std::span<const std::shared_ptr<Engine>> Mover::engines() const noexcept { return router_->engines(); }
-
-std::vector<std::string> Mover::route(const Place& dst, const Place& src) const {
-  std::vector<std::string> names;
-  for (const std::size_t engine : router_->route(Operation::copy, dst, src, router_->choose({}))) {
-    names.emplace_back(engines()[engine]->name());
-  }
-  return names;
-}
 
 Plan Mover::plan(const Place& dst, const Place& src, std::uint64_t bytes) const {
   return plan(dst, {.place = &src, .size = bytes});

@@ -54,12 +54,6 @@ Completion traced(const Engine& engine, const Batch& batch, Completion done) {
 
 }  // namespace
 
-std::uint64_t bytes_of(const std::vector<Transfer>& transfers) {
-  std::uint64_t bytes = 0;
-  for (const Transfer& transfer : transfers) bytes += transfer.dst.size;
-  return bytes;
-}
-
 void join_neighbours(std::vector<Transfer>& transfers) {
   const auto continues = [](const Region& first, const Region& next) {
     return (first.place->addressable || first.handle == next.handle) &&

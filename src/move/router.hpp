@@ -2,9 +2,11 @@
 
 #include <mutex>
 
+#include "base/condition.hpp"
 #include "memferry/move/engine.hpp"
 #include "move/job.hpp"
 #include "move/packed/compression.hpp"
+#include "move/parts.hpp"
 #include "move/planner.hpp"
 
 namespace memferry::detail {
@@ -56,8 +58,6 @@ class Router {
   Condition idle_;
   std::size_t jobs_ = 0;  // Guarded by mutex_.
 };
-
-[[nodiscard]] std::uint64_t bytes_of(const std::vector<Transfer>& transfers);
 
 /// Transfers that continue each other at both ends become one. Requires at least one.
 void join_neighbours(std::vector<Transfer>& transfers);

@@ -251,7 +251,7 @@ class Crew {
   Scheduler& scheduler;
   const Seating& seating;
   const std::size_t stack_size;
-  const std::uint32_t forks = fork_count();
+  const std::uint32_t forks = detail::fork_count();
   const std::exception_ptr no_stack;  ///< Made early: with no mappings left, malloc may fail too.
   std::atomic<unsigned> active;
   std::atomic<bool> stopping{false};

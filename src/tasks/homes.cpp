@@ -1,4 +1,4 @@
-#include "memferry/tasks/homes.hpp"
+#include "memferry/tasks/detail/homes.hpp"
 
 #include "memferry/memory/buffer.hpp"
 #include "memferry/topology/machine.hpp"

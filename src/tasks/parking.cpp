@@ -81,7 +81,7 @@ class ParkingLot {
     start_thread("mf-timer", [this] { tick(); }).detach();
   }
 
-  const std::uint32_t forks = fork_count();
+  const std::uint32_t forks = detail::fork_count();
 
   Bucket& bucket_of(const ParkWord& word) noexcept { return buckets_[hash_address(&word, kBucketBits)]; }
 
@@ -147,7 +147,7 @@ class TaskParker final : public Parker {
 
   void wake(const ParkWord& word, int count) noexcept override {
     // A forked child has no lot of its own until it has a crew.
-    if (ParkingLot& lot = *lot_; lot.forks == fork_count()) lot.bucket_of(word).wake(word, count);
+    if (ParkingLot& lot = *lot_; lot.forks == detail::fork_count()) lot.bucket_of(word).wake(word, count);
   }
 
   void open_lot() { lot_ = &lots_.get(); }

@@ -4,8 +4,8 @@
 
 #include <shared_mutex>
 
+#include "memferry/tasks/detail/shared_lock.hpp"
 #include "memferry/tasks/scheduler.hpp"
-#include "memferry/tasks/shared_lock.hpp"
 
 namespace memferry::detail {
 namespace {

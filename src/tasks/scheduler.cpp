@@ -59,11 +59,11 @@ Scheduler::State::State(Scheduler& scheduler, const SchedulerOptions& given)
 
 tasks::Crew& Scheduler::State::crew() {
   tasks::Crew* crew = started.load(std::memory_order_acquire);
-  if (crew != nullptr && crew->forks == fork_count()) return *crew;
+  if (crew != nullptr && crew->forks == detail::fork_count()) return *crew;
   const tasks::Unguarded unguarded;
   const std::lock_guard lock(crew_mutex());
   crew = started;
-  if (crew != nullptr && crew->forks == fork_count()) return *crew;
+  if (crew != nullptr && crew->forks == detail::fork_count()) return *crew;
   if (crew != nullptr) of_ancestors.push_back(crew);
   started = new tasks::Crew(owner, seating, options.stack_size, active);
   return *started;
@@ -87,7 +87,7 @@ Scheduler::Scheduler(const SchedulerOptions& options) {
 }
 
 Scheduler::~Scheduler() {
-  if (tasks::Crew* crew = state_->started; crew != nullptr && crew->forks == fork_count()) {
+  if (tasks::Crew* crew = state_->started; crew != nullptr && crew->forks == detail::fork_count()) {
     // A task called exit(), and this is a static object. The workers need their state to the last.
     if (crew->caller() != nullptr) return;
     delete crew;
@@ -181,7 +181,7 @@ void Scheduler::set_active_workers(unsigned count) {
   const tasks::Unguarded unguarded;
   const std::lock_guard lock(crew_mutex());
   state_->active = count;
-  if (tasks::Crew* crew = state_->started; crew != nullptr && crew->forks == fork_count())
+  if (tasks::Crew* crew = state_->started; crew != nullptr && crew->forks == detail::fork_count())
     crew->set_active(count);
 }
 
@@ -189,7 +189,7 @@ unsigned Scheduler::active_workers() const noexcept { return state_->active.load
 
 unsigned Scheduler::busy_workers() const noexcept {
   const tasks::Crew* crew = state_->started.load(std::memory_order_acquire);
-  if (crew == nullptr || crew->forks != fork_count()) return 0;
+  if (crew == nullptr || crew->forks != detail::fork_count()) return 0;
   const int idle =
       crew->sleepers.load(std::memory_order_relaxed) + crew->searchers.load(std::memory_order_relaxed);
   return std::max(static_cast<int>(active_workers()) - idle, 0);

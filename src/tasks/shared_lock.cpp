@@ -1,4 +1,4 @@
-#include "memferry/tasks/shared_lock.hpp"
+#include "memferry/tasks/detail/shared_lock.hpp"
 
 #include <hwy/cache_control.h>
 

@@ -11,11 +11,11 @@ class Unguarded {
   Unguarded(const Unguarded&) = delete;
   Unguarded& operator=(const Unguarded&) = delete;
   ~Unguarded() {
-    if (guard_ != nullptr) detail::exchange_guard(guard_);
+    if (guard_ != 0) detail::exchange_guard(guard_);
   }
 
  private:
-  void* guard_ = detail::exchange_guard(nullptr);
+  detail::HeapNumber guard_ = detail::exchange_guard(0);
 };
 
 }  // namespace memferry::tasks

@@ -1,6 +1,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/condition.hpp"
 #include "base/process.hpp"
 #include "memferry/base/park.hpp"
 #include "memferry/base/profile.hpp"
@@ -99,6 +100,23 @@ TEST(Profile, SurvivesSaveAndLoad) {
   EXPECT_EQ(profile.get("cpu.threads", 1), 3);
   EXPECT_EQ(profile.get("broken", 8), 8);
   EXPECT_EQ(profile.get("absent", 9), 9);
+}
+
+TEST(Profile, OpensVersionOne) {
+  const TempDir dir;
+  // Every later version must open these very bytes.
+  const auto path = dir.write("p", R"({"values": {"copy.cpu.dram:0.dram:0.threads": 3.0}, "version": 1})");
+  EXPECT_EQ(Profile::load(path).get("copy.cpu.dram:0.dram:0.threads", 1), 3);
+}
+
+TEST(Deadline, ComesFromAnyNumberOfSeconds) {
+  const Deadline before = Clock::now();
+  EXPECT_GE(deadline_after(1.5), before + 1500ms);
+  EXPECT_LT(deadline_after(1.5), before + 1min);
+  const Deadline past = deadline_after(-INFINITY);
+  EXPECT_TRUE(before <= past && past <= Clock::now());
+  EXPECT_EQ(deadline_after(1e300), kNever);
+  EXPECT_TRUE(fails(ErrorKind::invalid_argument, "number of seconds", [] { (void)deadline_after(NAN); }));
 }
 
 TEST(Profile, NamesWhatIsWrongWithAFile) {

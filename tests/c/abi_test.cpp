@@ -187,7 +187,7 @@ TEST_F(CAbi, AChannelCarriesMessagesAndEnds) {
   const void* data = nullptr;
   std::size_t size = 0;
   ASSERT_OK(memferry_receiver_open(name.c_str(), receiver.out(), &error));
-  EXPECT_EQ(memferry_receiver_next(receiver, 0.001, &data, &size, &error), MEMFERRY_TIMEOUT);
+  EXPECT_EQ(memferry_receiver_pop(receiver, 0.001, &data, &size, &error), MEMFERRY_TIMEOUT);
   ASSERT_OK(memferry_sender_open(name.c_str(), 64 * KiB, sender.out(), &error));
   const std::size_t sizes[] = {5, 0, 200'000, 1};
   const std::jthread sending([&] {
@@ -196,10 +196,10 @@ TEST_F(CAbi, AChannelCarriesMessagesAndEnds) {
     EXPECT_EQ(memferry_sender_close(sender, 60, nullptr), MEMFERRY_OK);
   });
   for (const std::size_t length : sizes) {
-    ASSERT_OK(memferry_receiver_next(receiver, 60, &data, &size, &error));
+    ASSERT_OK(memferry_receiver_pop(receiver, 60, &data, &size, &error));
     EXPECT_TRUE(same_bytes({static_cast<const std::byte*>(data), size}, std::span(bytes).first(length)));
   }
-  EXPECT_EQ(memferry_receiver_next(receiver, 60, &data, &size, &error), MEMFERRY_END);
+  EXPECT_EQ(memferry_receiver_pop(receiver, 60, &data, &size, &error), MEMFERRY_END);
 }
 
 TEST_F(CAbi, FramesRoundTripSeekAndShowDamage) {
@@ -215,7 +215,7 @@ TEST_F(CAbi, FramesRoundTripSeekAndShowDamage) {
     EXPECT_TRUE(same_bytes(seen(plain), bytes));
     ASSERT_OK(memferry_frame_open(stored, frame.out(), &error));
     stored.reset();
-    EXPECT_EQ(memferry_frame_size(frame), bytes.size());
+    EXPECT_EQ(memferry_frame_plain_size(frame), bytes.size());
     Bytes part(50'000);
     ASSERT_OK(memferry_frame_read(frame, part.data(), part.size(), 140'000, 1, &error));
     EXPECT_TRUE(same_bytes(part, std::span(bytes).subspan(140'000, 50'000)));

@@ -10,7 +10,7 @@
 namespace memferry::testing {
 namespace {
 
-// Above kBackgroundCopyLimit, so that an engine copies it.
+// Above detail::kBackgroundCopyLimit, so that an engine copies it.
 constexpr std::uint64_t kBlock = 128 * KiB;
 
 CacheOptions copying(Mover* mover = nullptr) { return {.copy = true, .mover = mover}; }
@@ -37,7 +37,7 @@ class Gated : public ::testing::Test {
 TEST_F(Gated, NowGivesTheSourceUntilTheCopyEnds) {
   const Entry entry = cache.access(block(source, 0));
   EXPECT_FALSE(entry.done());
-  EXPECT_FALSE(entry.wait_until(Clock::now()));
+  EXPECT_FALSE(entry.prepare(Clock::now()));
   EXPECT_FALSE(entry.copy());
   EXPECT_EQ(entry.now().data(), source.data());
   EXPECT_EQ(entry.place().name, "tier:far");

@@ -3,12 +3,14 @@
 
 #include <numeric>
 
-#include "memferry/cache/fetch.hpp"
-#include "memferry/cache/lookahead.hpp"
+#include "memferry/cache/detail/fetch.hpp"
+#include "memferry/cache/detail/lookahead.hpp"
 #include "support/files.hpp"
 
 namespace memferry::testing {
 namespace {
+
+using detail::Fetch;
 
 using Numbers = std::vector<std::uint32_t>;
 
@@ -113,8 +115,8 @@ TEST(Stream, ReportsAFileCutShortOnce) {
   stream.close();
 }
 
-TEST(Lookahead, DeepensWhileThatHelpsAndShrinksForASlowConsumer) {
-  Lookahead lookahead(4 * MiB, 40);
+TEST(detail::Lookahead, DeepensWhileThatHelpsAndShrinksForASlowConsumer) {
+  detail::Lookahead lookahead(4 * MiB, 40);
   for (int i = 0; i < 20; ++i) lookahead.observe(false, false);
   EXPECT_EQ(lookahead.depth(), 10U);  // The device is the limit.
   for (int burst = 0; burst < 3; ++burst) {
@@ -134,7 +136,7 @@ TEST(Fetch, GivesTheSameBytesByEveryRoute) {
   evict(file->descriptor());
   for (const auto route : {Fetch::Route::direct, Fetch::Route::page_cache, Fetch::Route::resident}) {
     Fetch fetch(*file, extents, route == Fetch::Route::page_cache ? route : Fetch::Route::direct);
-    ASSERT_TRUE(fetch.wait_until(kNever));
+    ASSERT_TRUE(fetch.wait());
     for (std::size_t i = 0; i < extents.size(); ++i) {
       EXPECT_EQ(fetch.parts()[i].route, route);
       EXPECT_TRUE(
@@ -144,7 +146,7 @@ TEST(Fetch, GivesTheSameBytesByEveryRoute) {
   EXPECT_TRUE(fails(ErrorKind::io, "cut short", [&] { const Fetch fetch(*file, {{0, 1ULL << 60}}); }));
   Fetch late(*file, extents);
   std::filesystem::resize_file(dir.path() / "data", 3 * MiB + 10);
-  EXPECT_TRUE(fails(ErrorKind::io, "cut short", [&] { late.wait_until(kNever); }));
+  EXPECT_TRUE(fails(ErrorKind::io, "cut short", [&] { late.wait(); }));
 }
 
 TEST(Fetch, TakesFromACacheWhatItHasAndReadsTheRest) {
@@ -157,7 +159,7 @@ TEST(Fetch, TakesFromACacheWhatItHasAndReadsTheRest) {
     evict(file->descriptor());
     const std::vector<Fetch::Block> blocks{{{8, 100'000}, may_add}, {extents[1], true}, {extents[2], false}};
     Fetch fetch(*file, extents, direct, from, blocks);
-    EXPECT_TRUE(fetch.wait_until(kNever));
+    EXPECT_TRUE(fetch.wait());
     std::vector<Fetch::Route> routes;
     for (std::size_t i = 0; i < extents.size(); ++i) {
       const auto expected = std::span(bytes).subspan(extents[i].offset, extents[i].size);
@@ -178,7 +180,7 @@ TEST(Fetch, TakesFromACacheWhatItHasAndReadsTheRest) {
   const std::vector<Fetch::Block> whole{{extents[1]}};
   Fetch cleared(*file, {extents[1]}, direct, large, whole);
   large.clear();
-  ASSERT_TRUE(cleared.wait_until(kNever));
+  ASSERT_TRUE(cleared.wait());
   EXPECT_EQ(cleared.parts()[0].route, direct);
   EXPECT_TRUE(same_bytes(cleared.parts()[0].bytes, std::span(bytes).subspan(MiB)));
 }

@@ -55,15 +55,15 @@ def bytes_of(kind):
 @pytest.mark.parametrize(
     ("kind", "width", "rate", "expected"),
     [
-        ("random", 1, 1e6, Method("none")),
+        ("random", 1, 1e6, Method("raw")),
         ("text", 1, 1e6, Method("zstd:7")),
         ("text", 1, 5e7, Method("zstd")),
         ("text", 1, 3e8, Method("lz4")),
-        ("text", 1, 1e9, Method("none")),
+        ("text", 1, 1e9, Method("raw")),
         ("decimals", 8, 3e8, Method("lz4", 8)),
         ("decimals", 0, 3e8, Method("lz4", 8)),
         ("sparse matrix", 8, 5e7, Method("zstd", 0)),
-        ("zeros", 1, 1e10, Method("none")),
+        ("zeros", 1, 1e10, Method("raw")),
     ],
 )
 def test_the_choice_follows_the_link_and_the_data(kind, width, rate, expected):
@@ -73,12 +73,12 @@ def test_the_choice_follows_the_link_and_the_data(kind, width, rate, expected):
 
 def test_a_short_array_on_a_fast_link_is_not_even_tried(monkeypatch):
     monkeypatch.setattr(trials, "_timed", None)
-    assert Chooser(link_of(6e8), Trials(8)).choose(bytes_of("decimals")[: 200 << 10]) == Method("none")
+    assert Chooser(link_of(6e8), Trials(8)).choose(bytes_of("decimals")[: 200 << 10]) == Method("raw")
 
 
 def test_an_unknown_link_is_measured_with_short_plain_batches():
     plain, method = Chooser(Link(), Trials(3)).next_batch(bytes_of("zeros"))
-    assert method == Method("none") and len(plain) == 131070
+    assert method == Method("raw") and len(plain) == 131070
 
 
 def test_a_named_codec_is_used_whatever_the_link():
@@ -86,7 +86,7 @@ def test_a_named_codec_is_used_whatever_the_link():
 
 
 def test_a_busy_receiver_gets_842_if_its_device_decodes():
-    for to_device, expected in ((True, "842"), (False, "none")):
+    for to_device, expected in ((True, "842"), (False, "raw")):
         link, plain = link_of(2e8), np.tile(bytes_of("decimals"), 8)
         choices = Chooser(link, Trials(8), to_device=to_device)
         for _ in range(3):
@@ -98,16 +98,16 @@ def test_a_busy_sender_stops_compressing():
     choices, plain = Chooser(link_of(2e8), Trials(8)), np.tile(bytes_of("decimals"), 4)
     for _ in range(2):
         method = choices.choose(plain)
-        assert method.codec != "none"
+        assert method.codec != "raw"
         choices.packed(batches.pack(plain, method), seconds=1)
-    assert choices.choose(plain).codec == "none"
+    assert choices.choose(plain).codec == "raw"
 
 
 def test_short_batches_add_up_to_show_a_busy_sender():
     choices, plain = Chooser(link_of(2e8), Trials(8)), bytes_of("decimals")
     for _ in range(4):
         choices.packed(batches.pack(plain, choices.choose(plain)), seconds=1)
-    assert choices.choose(plain).codec == "none"
+    assert choices.choose(plain).codec == "raw"
 
 
 def test_data_that_stops_shrinking_goes_plain_from_the_next_batch(monkeypatch):
@@ -117,7 +117,7 @@ def test_data_that_stops_shrinking_goes_plain_from_the_next_batch(monkeypatch):
         batch = batches.pack(bytes_of(kind), choices.choose(bytes_of(kind)))
         choices.packed(batch, 0.003)
         codecs.append(batch.codec)
-    assert codecs == ["zstd", "zstd", "none"]
+    assert codecs == ["zstd", "zstd", "raw"]
 
 
 def test_a_link_follows_its_rate_but_not_idleness_or_one_stall():

@@ -84,7 +84,7 @@ def test_probe_lists_every_device(cluster, command):
     status, printed = command("probe", "--cluster", cluster.address, "--json")
     assert (status, [mf.cluster.Device(**one) for one in json.loads(printed)]) == (0, cluster.devices())
     status, printed = command("probe", "--cluster", cluster.address)
-    assert printed.count("ready") == sum(not device.problem for device in cluster.devices()) >= 2
+    assert printed.count("ready") == sum(not device.why_unavailable for device in cluster.devices()) >= 2
 
 
 def test_a_worker_joins_a_waiting_job_over_tls_and_the_scheduler_goes(folder, command):

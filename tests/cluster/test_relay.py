@@ -93,7 +93,7 @@ def echoed(connection, *writes):
         return file.read(sum(map(len, writes)))
 
 
-@pytest.mark.parametrize("codec", ["auto", "none", "842", "lz4", "zstd"])
+@pytest.mark.parametrize("codec", ["auto", "raw", "842", "lz4", "zstd"])
 def test_any_mix_of_writes_comes_back_in_order(relays, codec):
     pair, dice = relays(codec=codec), random.Random(codec)
     sizes = [1, 16383, 16384, 16385, 3 << 20, *(int(2 ** dice.uniform(0, 17)) for _ in range(100))]
@@ -140,7 +140,7 @@ def test_a_slow_link_is_compressed_both_ways_if_the_data_allows(relays, data, le
 @pytest.mark.parametrize("way", ["up", "down"])
 @pytest.mark.parametrize(
     ("codec", "size", "at"),
-    [("lz4", 1 << 20, 9000), ("none", 1 << 20, 9000), ("none", 999, 500), ("none", 9, 2)],
+    [("lz4", 1 << 20, 9000), ("raw", 1 << 20, 9000), ("raw", 999, 500), ("raw", 9, 2)],
 )
 def test_damage_is_reported_and_never_delivered(relays, way, codec, size, at):
     pair = relays(codec=codec)

@@ -41,7 +41,7 @@ def assert_same(array, expected):
     assert array.tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize("codec", ["auto", "none", "842", "lz4", "zstd:3"])
+@pytest.mark.parametrize("codec", ["auto", "raw", "842", "lz4", "zstd:3"])
 def test_an_array_goes_out_across_and_back(client, transfers, workers, codec):
     first = transfers.put(NUMBERS, workers[0], codec=codec)
     second = transfers.put(first, workers[1], codec=codec)
@@ -51,10 +51,10 @@ def test_an_array_goes_out_across_and_back(client, transfers, workers, codec):
     assert transfers.stats.plain_bytes == 3 * NUMBERS.nbytes
     if codec != "auto":
         assert set(transfers.stats.codecs) == {codec}
-        assert (transfers.stats.wire_bytes < NUMBERS.nbytes) == (codec != "none")
+        assert (transfers.stats.wire_bytes < NUMBERS.nbytes) == (codec != "raw")
 
 
-@pytest.mark.parametrize("codec", ["none", "lz4"])
+@pytest.mark.parametrize("codec", ["raw", "lz4"])
 def test_any_layout_arrives_as_it_was(transfers, workers, codec):
     record = np.dtype([("name", "S3"), ("at", "M8[s]"), ("pair", ">f4", 2)])
     for array in (
@@ -167,7 +167,7 @@ def test_a_device_decodes_and_encodes_842(client, transfers, workers, folder):
     client.run(lambda: mf._core.trace_stop(folder / "trace.json"), workers=workers[:1])
     assert "copy: 842" in (folder / "trace.json").read_text()
     assert client.submit(lambda value: on_device(value, "cl:0") is value, there, workers=workers[0]).result()
-    for codec in ("842", "none"):
+    for codec in ("842", "raw"):
         assert_same(transfers.get(Rows(there, 5, 390), codec=codec), NUMBERS[5:390])
 
 
@@ -175,14 +175,14 @@ def test_a_device_array_moves_by_either_way(client, transfers, workers):
     place_or_skip("cl")
     there = transfers.put(NUMBERS, workers[0], to="cl:0", codec="zstd")
     for worker in workers:
-        joined = transfers.put([Rows(there, 10), NUMBERS[:10]], worker, to="cl:0", codec="none")
+        joined = transfers.put([Rows(there, 10), NUMBERS[:10]], worker, to="cl:0", codec="raw")
         assert_same(transfers.get(joined), np.roll(NUMBERS, -10, axis=0))
     by_dask = client.submit(lambda value: on_host(on_device(value, "cl:0")), there, workers=workers[1])
     assert_same(by_dask.result(), NUMBERS)
     assert client.nbytes([there.key], summary=False)[there.key] == NUMBERS.nbytes
 
 
-@pytest.mark.parametrize("codec", ["none", "842", "zstd"])
+@pytest.mark.parametrize("codec", ["raw", "842", "zstd"])
 def test_a_damaged_chunk_is_an_error_in_each_direction(client, transfers, workers, codec):
     def damage(undo=False):
         """Flip a bit of each batch that this process sends."""
@@ -217,7 +217,7 @@ def test_a_damaged_chunk_is_an_error_in_each_direction(client, transfers, worker
 def test_bad_requests_name_their_cause(client, transfers, workers):
     there, worker = transfers.put(NUMBERS, workers[0]), workers[0]
     for kind, cause, request in (
-        (ValueError, "gzip.*none", lambda: transfers.put(NUMBERS, worker, codec="gzip")),
+        (ValueError, "gzip.*raw", lambda: transfers.put(NUMBERS, worker, codec="gzip")),
         (ValueError, "references", lambda: transfers.put(np.array([None]), worker)),
         (ValueError, "cannot join", lambda: transfers.put([there, NUMBERS.T], worker)),
         (ValueError, "nothing to send", lambda: transfers.put([], worker)),

@@ -233,7 +233,7 @@ TEST(Frames, AConsistentLieAboutATerabyteAllocatesNothing) {
   std::byte* trailer = write_block(out, kEndKind, end.body(), 0);
   write_trailer(trailer, out - frame.data());
   frame.resize(trailer + kTrailerSize - frame.data());
-  EXPECT_EQ(Frame(Region::of(std::span(frame))).size(), 1024 * GiB);
+  EXPECT_EQ(Frame(Region::of(std::span(frame))).plain_size(), 1024 * GiB);
   EXPECT_TRUE(both_refuse(frame, "chunk 0 does not decode", "chunk 0 does not decode"));
 }
 

@@ -83,10 +83,10 @@ inline const char* try_frame(std::span<const std::byte> frame, std::optional<Ope
   const std::optional<Opened> sought = unless_damaged([&] {
     const Frame opened(Region::of(frame));
     // A part first, which can be read although the rest is damaged.
-    std::vector<std::byte> part(std::min<std::uint64_t>(opened.size() / 3, 1000));
-    opened.read(part, opened.size() / 2);
+    std::vector<std::byte> part(std::min<std::uint64_t>(opened.plain_size() / 3, 1000));
+    opened.read(part, opened.plain_size() / 2);
     Opened whole{decompress(frame), opened.array()};
-    if (!std::ranges::equal(part, std::span(whole.plain).subspan(opened.size() / 2, part.size())))
+    if (!std::ranges::equal(part, std::span(whole.plain).subspan(opened.plain_size() / 2, part.size())))
       failure = "a part differs from the whole";
     return whole;
   });

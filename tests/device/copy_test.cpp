@@ -28,7 +28,7 @@ TEST_F(Device, IsAPlaceThatTheCpuCannotSee) {
 }
 
 TEST_F(Device, ReadsAndWritesAColdFileInOneHop) {
-  EXPECT_EQ(Mover::shared().route(the_device(), file_place()).size(), 1U);
+  EXPECT_EQ(Mover::shared().plan(the_device(), file_place(), GiB).engines.size(), 1U);
   const Site files = file_site(true);
   const Bytes bytes = random_bytes(9 * MiB + 77, 1);
   const Region file = files.store(bytes), other = files.store(Bytes(bytes.size()));
@@ -91,9 +91,9 @@ TEST_F(Device, MemoryIsNotReusedUnderQueuedWork) {
   first = {};
   const Buffer second(the_device(), 3 * MiB);
   EXPECT_NE(address(second), used);
-  const std::uint64_t idle = device_memory_use(the_device()).idle;
+  const std::uint64_t idle = device_memory(the_device()).idle;
   queue->open();
-  EXPECT_TRUE(eventually([&] { return device_memory_use(the_device()).idle == idle + 3 * MiB; }));
+  EXPECT_TRUE(eventually([&] { return device_memory(the_device()).idle == idle + 3 * MiB; }));
   EXPECT_EQ(address(Buffer(the_device(), 3 * MiB)), used);
 }
 

@@ -222,7 +222,7 @@ TEST_F(CudaStandIn, AFullDeviceGivesUpItsIdleMemoryAndThenSaysSo) {
 TEST_F(CudaStandIn, MemoryWhoseUsersCannotBeWaitedForIsNotReused) {
   ASSERT_TRUE(holds_nothing());
   used_on(Buffer(the_device(), MiB).region(), DeviceQueue::all());
-  EXPECT_TRUE(eventually([] { return device_memory_use(the_device()).idle == MiB; }));
+  EXPECT_TRUE(eventually([] { return device_memory(the_device()).idle == MiB; }));
   fail("cuCtxRecordEvent", CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
   used_on(Buffer(the_device(), MiB).region(), DeviceQueue::all());
   EXPECT_EQ(count("device bytes"), 0);

@@ -47,7 +47,7 @@ class Device : public ::testing::Test {
 [[nodiscard]] bool eventually(const std::function<bool()>& holds);
 
 [[nodiscard]] inline bool still_waits(const Ticket& ticket) {
-  return !ticket.wait_until(Clock::now() + std::chrono::milliseconds(20));
+  return !ticket.wait(Clock::now() + std::chrono::milliseconds(20));
 }
 
 }  // namespace memferry::testing

@@ -103,7 +103,7 @@ TEST_F(Device, AStreamKeepsToItsBudgetBehindSlowKernelsAndWritesWhatTheyMade) {
       used_on(step.on_device[0], queue->handle());
       if (write_back) queue->fill(step.on_device[0], std::byte{9});
       // Another thread takes a tile back, a moment after its kernels have ended.
-      EXPECT_TRUE(eventually([] { return device_memory_use(the_device()).used <= kBudget; }));
+      EXPECT_TRUE(eventually([] { return device_memory(the_device()).used <= kBudget; }));
     };
     queue->close();
     std::uint64_t ahead = 0;
@@ -114,7 +114,7 @@ TEST_F(Device, AStreamKeepsToItsBudgetBehindSlowKernelsAndWritesWhatTheyMade) {
     while (const auto step = stream.next()) compute(*step);
     EXPECT_TRUE(
         same_bytes(bytes, write_back ? Bytes(bytes.size(), std::byte{9}) : random_bytes(bytes.size(), 1)));
-    EXPECT_TRUE(eventually([] { return device_memory_use(the_device()).used == 0; }));
+    EXPECT_TRUE(eventually([] { return device_memory(the_device()).used == 0; }));
   }
 }
 
@@ -125,7 +125,7 @@ TEST_F(Device, AStreamPinsNoMoreThanItsBudget) {
     ArrayStream stream({table.view}, {.budget = 5 * MiB, .write_back = write_back, .to = device_name()});
     while (stream.next()) {
     }
-    EXPECT_LE(device_memory_use(the_device()).pinned, 5 * MiB);
+    EXPECT_LE(device_memory(the_device()).pinned, 5 * MiB);
     EXPECT_EQ(stream.stats().bytes_read + stream.stats().bytes_copied, 16 * MiB);
   }
 }

@@ -139,7 +139,7 @@ TEST(Channel, CloseFreesProducersThatWaitBehindAReservation) {
   const std::jthread late(is_refused);
 }
 
-struct SlowWaker : ChannelPolicy {
+struct SlowWaker : detail::ChannelPolicy {
   static inline std::atomic<bool> finished = false;
   static void light_fence() noexcept {
     std::this_thread::sleep_for(5ms);
@@ -179,7 +179,7 @@ TEST(Channel, WorksWhereMembarrierIsForbidden) {
   // A new process, since this one may have registered.
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto echo = [] {
-    if (!forbid(SYS_membarrier) || ChannelPolicy::has_heavy_fence()) return false;
+    if (!forbid(SYS_membarrier) || detail::ChannelPolicy::has_heavy_fence()) return false;
     Channel<int> requests(1), replies(1);
     const std::jthread server([&] {
       while (const auto number = requests.pop()) replies.push(*number);
@@ -263,7 +263,7 @@ TEST(Channel, DoesNotGrowWhileTheConsumerKeepsUp) {
   EXPECT_LT(slots.size(), 200);
 }
 
-struct ConsumerElsewhere : ChannelPolicy {
+struct ConsumerElsewhere : detail::ChannelPolicy {
   static const Place& local_place() noexcept { return host_place(); }
 };
 

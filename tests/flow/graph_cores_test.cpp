@@ -130,7 +130,7 @@ TEST(GraphCores, GivesCoresUpToARealProcessAndTakesThemBack) {
   const unsigned all = Machine::current().threads();
   if (all == 1 || all != Machine::current().cpus().size())
     GTEST_SKIP() << "needs two cores, and no CPU quota";
-  if (!std::filesystem::exists("/proc/self/schedstat")) GTEST_SKIP() << "needs the scheduler's statistics";
+  if (!std::filesystem::exists("/proc/self/schedstat")) GTEST_SKIP() << "needs the scheduler's stats";
   const pid_t other = fork();
   ASSERT_GE(other, 0);
   TaskExecutor executor;

@@ -28,7 +28,7 @@ TEST(GraphCycle, EndsWhileOthersAreBusy) {
       done = true;
     });
     Graph g;
-    g += Numbers{3, 5} >> loop.out<0>() >> loop.out<1>() >> sink;
+    g += Numbers{3, 5} >> loop.output<0>() >> loop.output<1>() >> sink;
     g += busy_until(done) >> sink;
     g += busy_until(done) >> [](int) {};
     g.run(options);
@@ -42,7 +42,7 @@ TEST(GraphCycle, ADeadlockIsFoundWhileOthersAreBusyAndNamesNoneOfThem) {
     const auto add = add_two("add");
     const Kernel sink([](int) {});
     Graph g;
-    g += count_to(5) >> add.in<0>() >> broadcast(add.in<1>(), sink);
+    g += count_to(5) >> add.input<0>() >> broadcast(add.input<1>(), sink);
     g += busy_until(never) >> sink;
     EXPECT_TRUE(fails(ErrorKind::invalid_argument,
                       R"(deadlocked: "add" waits for a message from "add"; give)", [&] { g.run(options); }));
@@ -60,8 +60,8 @@ TEST(GraphCycle, WherePathsMeetOthersDelayNeitherRoomNorADeadlock) {
     const Kernel sink(
         [&done, total = 0](int number) mutable { done = (total += std::max(number, 0)) == 16; });
     Graph g;
-    g += count_to(1) >> part.out<0>() >> pass_on().capacity(capacity) >> add.in<0>() >> sink;
-    g += part.out<1>() >> add.in<1>();
+    g += count_to(1) >> part.output<0>() >> pass_on().capacity(capacity) >> add.input<0>() >> sink;
+    g += part.output<1>() >> add.input<1>();
     g += busy_until(done) >> sink;
     g.run(options);
   };
@@ -93,7 +93,7 @@ TEST(GraphCycle, OneThatWaitsForItsConsumerIsNotDeadlocked) {
       seen.push_back(number);
     });
     Graph g;
-    g += Numbers{5} >> loop.out<0>() >> loop.out<1>() >> slow.capacity(1);
+    g += Numbers{5} >> loop.output<0>() >> loop.output<1>() >> slow.capacity(1);
     g.run(options);
     EXPECT_EQ(seen, (Numbers{5, 4, 3, 2, 1, 0}));
   });
@@ -111,8 +111,8 @@ TEST(GraphCycle, OneThatFeedsItselfIsStoppedWithItsLastConsumer) {
       const Kernel counter{Counter()};
       const auto add = add_two().capacity(2);
       Graph g;
-      g += counter >> broadcast((pass_on() * replicas).ordered() >> counter, add.in<0>());
-      g += Numbers{10, 20, 30} >> add.in<1>() >> collect_into(seen);
+      g += counter >> broadcast((pass_on() * replicas).ordered() >> counter, add.input<0>());
+      g += Numbers{10, 20, 30} >> add.input<1>() >> collect_into(seen);
       g.run(options);
       EXPECT_EQ(seen, (Numbers{10, 21, 32}));
     }
@@ -125,8 +125,8 @@ TEST(GraphCycle, OrderedReplicasThatFeedThemselvesAreStoppedToo) {
     const auto same = (pass_on() * 2).ordered();
     const auto add = add_two().capacity(2);
     Graph g;
-    g += Numbers{1} >> same >> broadcast(same, add.in<0>());
-    g += Numbers{10, 20} >> add.in<1>() >> collect_into(seen);
+    g += Numbers{1} >> same >> broadcast(same, add.input<0>());
+    g += Numbers{10, 20} >> add.input<1>() >> collect_into(seen);
     g.run(options);
     EXPECT_EQ(seen, (Numbers{11, 21}));
   });

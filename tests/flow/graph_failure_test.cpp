@@ -15,7 +15,7 @@ TEST(GraphFailure, AnImpossibleGraphIsRefusedBeforeAnythingRuns) {
   Numbers seen;
   const auto with = [&](const auto& middle) { return (count_to(3) >> middle >> collect_into(seen)).wiring; };
   EXPECT_TRUE(refuses("output 0 of \"kernel 2\" is not connected", (count_to(3) >> pass_on()).wiring));
-  EXPECT_TRUE(refuses("input 1 of \"add\" is not connected", with(add_two("add").in<0>())));
+  EXPECT_TRUE(refuses("input 1 of \"add\" is not connected", with(add_two("add").input<0>())));
   EXPECT_TRUE(refuses("\"p\" cannot have a capacity of 0", with(pass_on("p").capacity(0))));
   EXPECT_TRUE(refuses("capacity of -1", with(pass_on().capacity(-1))));
   EXPECT_TRUE(refuses("cannot grow its queues to 4", with(pass_on().capacity(8, 4))));
@@ -114,7 +114,7 @@ TEST(GraphFailure, ADeadlockedCycleIsReportedByName) {
     const auto add = add_two("add");
     EXPECT_TRUE(
         refuses("\"add\" waits for a message from \"echo\"; \"echo\" waits for a message from \"add\"",
-                (count_to(5) >> add.in<0>() >> pass_on("echo") >> add.in<1>()).wiring, options));
+                (count_to(5) >> add.input<0>() >> pass_on("echo") >> add.input<1>()).wiring, options));
 
     const auto breed = Kernel(
                            [](int number, Out<int>& out) {

@@ -115,7 +115,7 @@ class RandomGraph {
     });
     // One replica, so that both paths see the same order.
     extend(loose, Kernel([](Token token) { return token; }) >>
-                      broadcast(sized(pass) >> zip.template in<0>(), zip.template in<1>()));
+                      broadcast(sized(pass) >> zip.template input<0>(), zip.template input<1>()));
     sized(zip * pick(3)).ordered();
   }
 
@@ -123,8 +123,8 @@ class RandomGraph {
     const Kernel loop([](Token token, Out<Token>& again, Out<Token>& out) {
       (token.laps-- > 0 ? again : out).push(std::move(token));
     });
-    graph_ += loop.out<0>() >> loop;
-    extend(loose, (loop * pick(3)).capacity(16, 1 << 20).out<1>());
+    graph_ += loop.output<0>() >> loop;
+    extend(loose, (loop * pick(3)).capacity(16, 1 << 20).output<1>());
     loose.in_order = false;
   }
 

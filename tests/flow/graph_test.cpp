@@ -45,8 +45,8 @@ TEST(Graph, SplitsBroadcastsZipsAndMerges) {
     const auto add = add_two();
     Graph g;
     g += count_to(100) >> split;
-    g += split.out<0>() >> add.in<0>();
-    g += split.out<1>() >> add.in<1>();
+    g += split.output<0>() >> add.input<0>();
+    g += split.output<1>() >> add.input<1>();
     g += add >> broadcast(collect_into(sums), broadcast(pass_on(), negated) >> collect_into(all));
     g.run(options);
     Numbers expected = numbers(50), both;
@@ -102,8 +102,8 @@ TEST(Graph, OrderedReplicasSendWhatOneWould) {
     std::pair<Numbers, Numbers> seen;
     const auto kernel = (repeat * replicas).ordered();
     Graph g;
-    g += count_to(60) >> kernel.out<0>() >> collect_into(seen.first);
-    g += kernel.out<1>() >> collect_into(seen.second);
+    g += count_to(60) >> kernel.output<0>() >> collect_into(seen.first);
+    g += kernel.output<1>() >> collect_into(seen.second);
     g.run(options);
     return seen;
   };
@@ -117,8 +117,8 @@ TEST(Graph, ReplicasWithTwoInputsGetMatchingPairs) {
     Numbers seen;
     const auto add = add_two() * 3;
     Graph g;
-    g += count_to(50) >> add.in<0>() >> collect_into(seen);
-    g += count_to(50) >> negated >> add.in<1>();
+    g += count_to(50) >> add.input<0>() >> collect_into(seen);
+    g += count_to(50) >> negated >> add.input<1>();
     g.run(options);
     EXPECT_EQ(seen, Numbers(50, 0));
   });
@@ -129,8 +129,8 @@ TEST(Graph, AZipEndsWithItsShortestInputAndStopsAnEndlessSource) {
     Numbers seen;
     const auto add = add_two();
     Graph g;
-    g += count_to(INT32_MAX) >> pass_on() >> add.in<0>();
-    g += Numbers{10, 20, 30} >> add.in<1>() >> collect_into(seen);
+    g += count_to(INT32_MAX) >> pass_on() >> add.input<0>();
+    g += Numbers{10, 20, 30} >> add.input<1>() >> collect_into(seen);
     g.run(options);
     EXPECT_EQ(seen, (Numbers{10, 21, 32}));
   });
@@ -150,8 +150,8 @@ TEST(Graph, ASourceBehindACycleIsStoppedOnlyIfNoSinkIsLeft) {
       if (++laps, number % 2 == 1) again.push(0);
     });
     Graph g;
-    g += endless >> loop.out<0>() >> loop.out<1>() >> add.in<0>();
-    g += Numbers{10, 20} >> add.in<1>() >> collect_into(seen);
+    g += endless >> loop.output<0>() >> loop.output<1>() >> add.input<0>();
+    g += Numbers{10, 20} >> add.input<1>() >> collect_into(seen);
     g += count_to(100) >> closed.capacity(1, 256) >> closed;
     g.run(options);
     EXPECT_EQ(seen, (Numbers{11, 21}));
@@ -175,9 +175,9 @@ TEST(Graph, ACycleEndsOnceItIsEmptyAndThenThoseAfterIt) {
     Numbers seen;
     const Kernel first{Collatz()}, second{Collatz()};
     Graph g;
-    g += Numbers{27, 6, 1, 7} >> first.out<0>() >> pass_on() * 2 >> first;
-    g += first.out<1>() >> second.out<0>() >> second;
-    g += second.out<1>() >> collect_into(seen);
+    g += Numbers{27, 6, 1, 7} >> first.output<0>() >> pass_on() * 2 >> first;
+    g += first.output<1>() >> second.output<0>() >> second;
+    g += second.output<1>() >> collect_into(seen);
     g.run(options);
     // 111 + 8 + 0 + 16 steps make 135, which takes 41.
     EXPECT_EQ(seen, Numbers{41});
@@ -197,9 +197,9 @@ TEST(Graph, AFeedbackEdgeCarriesStateFromAtStart) {
     Numbers seen;
     const Kernel sum{RunningSum()};
     Graph g;
-    g += count_to(5) >> sum.in<0>();
-    g += sum.out<0>() >> sum.in<1>();
-    g += sum.out<1>() >> collect_into(seen);
+    g += count_to(5) >> sum.input<0>();
+    g += sum.output<0>() >> sum.input<1>();
+    g += sum.output<1>() >> collect_into(seen);
     g.run(options);
     EXPECT_EQ(seen, (Numbers{0, 1, 3, 6, 10}));
   });
@@ -215,8 +215,8 @@ TEST(Graph, NoScheduleDeadlocksAGraphWhoseQueuesSuffice) {
     });
     const auto add = add_two().capacity(2);
     Graph g;
-    g += source.out<0>() >> pass_on().capacity(30) >> add.in<0>() >> collect_into(seen);
-    g += source.out<1>() >> add.in<1>();
+    g += source.output<0>() >> pass_on().capacity(30) >> add.input<0>() >> collect_into(seen);
+    g += source.output<1>() >> add.input<1>();
     g.run(options);
     EXPECT_EQ(seen, Numbers(30, 0));
   });

@@ -16,7 +16,7 @@
 #include <utility>
 #include <vector>
 
-#include "memferry/flow/channel_policy.hpp"
+#include "memferry/flow/detail/channel_policy.hpp"
 
 namespace memferry::testing {
 
@@ -262,7 +262,7 @@ class Explorer {
 };
 
 /// Runs a Channel on the current Explorer.
-struct Explored : ChannelPolicy {
+struct Explored : detail::ChannelPolicy {
   template <class T>
   class Atomic {
    public:

@@ -42,7 +42,7 @@ def test_a_stream_through_ordered_replicas(folder, schedule):
     g = graph_of(mf.stream(folder / "x.npy", tile=999) >> (mf.kernel(np.sqrt) * 3).ordered() >> parts.append)
     g.run(schedule)
     assert np.array_equal(np.concatenate(parts), np.sqrt(numbers))
-    assert [edge[:3] for edge in g.stats()] == [("Stream", "sqrt", 51), ("sqrt", "append", 51)]
+    assert [edge[:3] for edge in g.stats] == [("Stream", "sqrt", 51), ("sqrt", "append", 51)]
 
 
 @SCHEDULES
@@ -157,7 +157,7 @@ def test_a_graph_runs_once_and_can_be_cancelled():
         g.run("fast")
     with pytest.raises(OSError, match="cancelled") as raised:
         g.run()
-    assert raised.value.errno == errno.ECANCELED and g.stats()[0].messages >= 100
+    assert raised.value.errno == errno.ECANCELED and g.stats[0].messages >= 100
     with pytest.raises(ValueError, match="already run"):
         g.run()
 
@@ -196,11 +196,11 @@ MISTAKES = {
     "ints >> [](float) {}": "the type sent on the left of >> is not the type taken on its right",
     "sink >> sink": "the kernel on the left of >> sends nothing",
     "ints >> ints": "the kernel on the right of >> takes nothing",
-    "two >> sink": "the kernel on the left of >> has several outputs; choose one with out<N>()",
-    "ints >> [](int, int) {}": "the kernel on the right of >> has several inputs; choose one with in<N>()",
+    "two >> sink": "the kernel on the left of >> has several outputs; choose one with output<N>()",
+    "ints >> [](int, int) {}": "the kernel on the right of >> has several inputs; choose one with input<N>()",
     "ints >> [](auto) {}": "a kernel has one signature; name its parameters' types, not auto",
     "[] { return 1; } >> sink": "a source returns std::optional<T>, empty at its end, or takes Out<T>& ports",
-    "mf::Kernel(two).out<2>()": "the kernel has no such port; ports count from 0",
+    "mf::Kernel(two).output<2>()": "the kernel has no such port; ports count from 0",
     "mf::Kernel([](int, mf::Out<int>) {})": "a kernel takes a port as Out<T>&",
     "mf::Kernel([](mf::Out<int>&, int) {})": "a kernel's messages come before its Out<T>& ports",
     "mf::Kernel([](int, mf::Out<int>&) { return 1; })": (

@@ -70,7 +70,7 @@ TEST(Guard, TakesEveryWayToAllocate) {
     EXPECT_GT(malloc_usable_size(block), 0U);
     std::thread(free, block).join();
   }
-  EXPECT_EQ(arena.statistics().used, 0U);
+  EXPECT_EQ(arena.stats().used, 0U);
 }
 
 TEST(Guard, LeavesAnAlignmentThatNoArenaHasToTheNextAllocator) {
@@ -89,7 +89,7 @@ TEST(Guard, ReallocCarriesBytesInAndOut) {
   auto* text = static_cast<char*>(realloc(inside, 20));
   EXPECT_EQ(heap_of(text), 0);
   EXPECT_STREQ(text, "the same text");
-  EXPECT_EQ(arena.statistics().used, 0U);
+  EXPECT_EQ(arena.stats().used, 0U);
   free(text);
 }
 
@@ -120,7 +120,7 @@ TEST(Guard, ServesDestructorsThatRunAsAThreadEnds) {
   });
   for (int i = 0; i < 20; ++i) std::thread([] { pthread_setspecific(key, &key); }).join();
   EXPECT_EQ(calls, 60);
-  EXPECT_EQ(arena.statistics().used, 0U);
+  EXPECT_EQ(arena.stats().used, 0U);
 }
 
 TEST(Guard, AForkLetsThreadsAllocateWhileItWaitsForThem) {

@@ -50,10 +50,10 @@ TEST(Arena, ServesPmrAndStandardContainers) {
     EXPECT_TRUE(lies_in(arena, names[7].data()));
     EXPECT_TRUE(lies_in(other, &numbers.back()));
     EXPECT_FALSE(lies_in(arena, &numbers.back()));
-    EXPECT_EQ(other.statistics().used, 1000U * 24);
+    EXPECT_EQ(other.stats().used, 1000U * 24);
   }
-  EXPECT_EQ(arena.statistics().used, 0U);
-  EXPECT_GE(arena.statistics().peak, 100'000U);
+  EXPECT_EQ(arena.stats().used, 0U);
+  EXPECT_GE(arena.stats().peak, 100'000U);
 }
 
 TEST(Arena, HonoursEveryAlignment) {
@@ -67,7 +67,7 @@ TEST(Arena, HonoursEveryAlignment) {
     }
   }
   EXPECT_TRUE(fails(ErrorKind::invalid_argument, "power of two", [&] { (void)arena.allocate(8, 48); }));
-  EXPECT_EQ(arena.statistics().used, 0U);
+  EXPECT_EQ(arena.stats().used, 0U);
 }
 
 TEST(Arena, FillsItsCapacityToTheByteAndThenFails) {
@@ -76,10 +76,10 @@ TEST(Arena, FillsItsCapacityToTheByteAndThenFails) {
   while (blocks.size() < 3 * KiB) blocks.push_back(arena.allocate(KiB));
   EXPECT_NE(refusal_of(arena, 16).find("3 MiB of its capacity of 3 MiB"), std::string::npos);
   EXPECT_NE(refusal_of(arena, SIZE_MAX), "");
-  EXPECT_EQ(arena.statistics().refused, 2U);
+  EXPECT_EQ(arena.stats().refused, 2U);
   for (void* block : blocks) Arena::deallocate(block, KiB);
   EXPECT_EQ(refusal_of(arena, 3 * MiB), "");
-  EXPECT_EQ(arena.statistics().peak, 3 * MiB);
+  EXPECT_EQ(arena.stats().peak, 3 * MiB);
 }
 
 TEST(Arena, SpillsPastItsCapacityIfAsked) {
@@ -88,16 +88,16 @@ TEST(Arena, SpillsPastItsCapacityIfAsked) {
   void* second = arena.allocate(100);
   EXPECT_TRUE(lies_in(arena, first));
   EXPECT_TRUE(lies_in(Arena::at("big", WhenFull::spill), second));
-  EXPECT_EQ(arena.statistics().spilled, 100U);
+  EXPECT_EQ(arena.stats().spilled, 100U);
   Arena::deallocate(second, 100);
-  EXPECT_EQ(arena.statistics().used, MiB);
+  EXPECT_EQ(arena.stats().used, MiB);
   Arena::deallocate(first, MiB);
 }
 
 TEST(Arena, RefusesMoreThanTheMachineHas) {
   Arena arena("local");
   EXPECT_NE(refusal_of(arena, Machine::current().memory()).find("no room"), std::string::npos);
-  EXPECT_EQ(arena.statistics().peak + arena.statistics().used, 0U);
+  EXPECT_EQ(arena.stats().peak + arena.stats().used, 0U);
 }
 
 TEST(Arena, NamesThePlacesThatExist) {
@@ -164,7 +164,7 @@ TEST(Arena, ZeroedBlocksAreZeroWhetherFreshOrReused) {
     EXPECT_TRUE(same_bytes({static_cast<std::byte*>(block), size}, Bytes(size)));
     detail::heap_free(std::memset(block, 0xff, size));
   }
-  EXPECT_EQ(arena.statistics().used, 0U);
+  EXPECT_EQ(arena.stats().used, 0U);
 }
 
 TEST(Arena, ReallocKeepsTheBytesAndTheAccounts) {
@@ -181,7 +181,7 @@ TEST(Arena, ReallocKeepsTheBytesAndTheAccounts) {
     std::memcpy(block, bytes.data(), had = size);
   }
   detail::heap_free(block);
-  EXPECT_EQ(first.statistics().used + second.statistics().used, 0U);
+  EXPECT_EQ(first.stats().used + second.stats().used, 0U);
 }
 
 TEST(Arena, ABlockThatGrowsIsNotRefusedOrSpilledForItsSpareRoom) {
@@ -190,7 +190,7 @@ TEST(Arena, ABlockThatGrowsIsNotRefusedOrSpilledForItsSpareRoom) {
     void* block = detail::heap_malloc(arena.heap(), 8 * MiB);
     block = detail::heap_realloc(arena.heap(), block, 8 * MiB + 1);
     ASSERT_EQ(detail::heap_of(block), arena.heap());
-    EXPECT_EQ(arena.statistics().refused + arena.statistics().spilled, 0U);
+    EXPECT_EQ(arena.stats().refused + arena.stats().spilled, 0U);
     detail::heap_free(block);
   }
 }
@@ -243,9 +243,9 @@ TEST(Arena, ThreadsThatComeAndGoNeverShareABlockOrPassTheCapacity) {
   std::uint64_t live = 0;
   for (const Block& block : table)
     live += block.words != nullptr ? std::max<std::size_t>(16, 8 * block.count) : 0;
-  EXPECT_EQ(tight.statistics().used + roomy.statistics().used, live);
-  EXPECT_LE(tight.statistics().peak, 2 * MiB);
-  EXPECT_GT(tight.statistics().refused, 0U);
+  EXPECT_EQ(tight.stats().used + roomy.stats().used, live);
+  EXPECT_LE(tight.stats().peak, 2 * MiB);
+  EXPECT_GT(tight.stats().refused, 0U);
   std::ranges::for_each(table, release);
   EXPECT_EQ(refusal_of(tight, 2 * MiB), "");
 }
@@ -259,7 +259,7 @@ TEST(Arena, WorksInAChildForkedWhileAnotherThreadAllocates) {
   for (int i = 0; i < 5; ++i) {
     EXPECT_TRUE(holds_in_child([&] {
       Arena::deallocate(block, 64);
-      return refusal_of(arena, 20 * MiB).empty() && arena.statistics().used <= 20 * MiB;
+      return refusal_of(arena, 20 * MiB).empty() && arena.stats().used <= 20 * MiB;
     }));
   }
   Arena::deallocate(block, 64);

@@ -1,8 +1,8 @@
 #include <thread>
 
 #include "memferry/memory/buffer.hpp"
-#include "memferry/memory/mapping.hpp"
 #include "memferry/memory/where.hpp"
+#include "memory/mapping.hpp"
 #include "memory/pages.hpp"
 #include "support/files.hpp"
 
@@ -57,7 +57,8 @@ TEST(Buffer, PrefaultsOnRequestAtItsPlace) {
   const Buffer lazy("local", 70 * MiB);
   EXPECT_TRUE(where(lazy.span()).empty());
   const Buffer eager("local", 70 * MiB + 5, {.prefault = true});
-  EXPECT_EQ(where(eager.span().subspan(3)), (decltype(where(lazy.span())){{eager.place().name, 70 * MiB + 2}}));
+  EXPECT_EQ(where(eager.span().subspan(3)),
+            (decltype(where(lazy.span())){{eager.place().name, 70 * MiB + 2}}));
   EXPECT_EQ(&place_of(eager.span()), &eager.place());
 }
 

@@ -21,12 +21,12 @@ def test_numpy_allocates_in_the_innermost_place():
             b = a + 1
         c = np.ones(1 << 19, "u1")
     assert not is_placed()
-    assert (outer.statistics().used, inner.statistics().used) == (a.nbytes + c.nbytes, b.nbytes)
+    assert (outer.stats.used, inner.stats.used) == (a.nbytes + c.nbytes, b.nbytes)
     assert not a.any() and b.all()
     assert mf.where(b) == {inner.places[0].name: b.nbytes}
     assert mf.where(inner)[inner.places[0].name] >= b.nbytes
     del a, b, c
-    assert outer.statistics().used == inner.statistics().used == 0
+    assert outer.stats.used == inner.stats.used == 0
 
 
 def test_an_array_outlives_its_arena_and_can_still_grow():
@@ -56,7 +56,7 @@ def test_a_full_arena_raises_or_spills():
     arena = mf.Arena("local", "1MiB", spill_to="big")
     with mf.place(arena):
         assert np.empty(2 << 20, "u1").size
-    assert arena.statistics().spilled == 2 << 20
+    assert arena.stats.spilled == 2 << 20
 
 
 def test_a_place_belongs_to_its_thread_or_task():

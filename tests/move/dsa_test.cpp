@@ -7,6 +7,7 @@
 #include "move/dsa/spread.hpp"
 #include "move/dsa/waiting.hpp"
 #include "move/dsa_host.hpp"
+#include "move/parts.hpp"
 #include "topology/text.hpp"
 
 namespace memferry::testing {
@@ -429,7 +430,7 @@ TEST(DsaFaults, EveryStatusEndsInTheRightBytesByTheNextEngine) {
       mover.engines()[0]->submit({.transfers = pair.in_pieces(piece)},
                                  [&](Outcome one) { outcome.set_value(std::move(one)); });
       const Outcome left = outcome.get_future().get();
-      EXPECT_EQ(dsa::bytes_in(left.left), 4096U);
+      EXPECT_EQ(detail::bytes_of(left.left), 4096U);
       EXPECT_TRUE(left.error && says(left.error->what(), "DSA queue wq0.0"));
       EXPECT_GT(host[0].counts().taken, taken);
       const bool of_a_batch = opcode == Wire::kBatch && (status == 5 || status == 6);
@@ -486,7 +487,7 @@ TEST(DsaFaults, ACancelledCopyWaitsForWhatTheDeviceHoldsAndStartsNoMore) {
   const Ticket ticket = pair.copy(mover);
   host[0].await([](const Counts& counts) { return counts.taken == 1 + 2; });
   ticket.cancel();
-  EXPECT_FALSE(ticket.wait_until(Clock::now() + 10ms));
+  EXPECT_FALSE(ticket.wait(Clock::now() + 10ms));
   host[0].stall(false);
   EXPECT_TRUE(fails(ErrorKind::cancelled, "cancelled", [&] { ticket.wait(); }));
   EXPECT_EQ(host[0].counts().bytes, 4 * MiB);
@@ -580,7 +581,7 @@ TEST(DsaSpread, SharesHoldEachByteOnceAndInOrder) {
     ASSERT_LE(parts.size(), count);
     std::uint64_t at = 0;
     for (const auto& part : parts) {
-      ASSERT_TRUE(!part.empty() && dsa::bytes_in(part) <= total / count + 4 * KiB);
+      ASSERT_TRUE(!part.empty() && detail::bytes_of(part) <= total / count + 4 * KiB);
       for (const auto& [dst, src] : part) {
         ASSERT_TRUE(dst.offset == at && src.offset == at + 5 && dst.size == src.size && dst.size != 0);
         at += dst.size;

@@ -52,7 +52,7 @@ class Durable : public ::testing::TestWithParam<const char*> {
 };
 
 TEST_P(Durable, CopiesFillsAndMovesOfAnySize) {
-  for (const std::uint64_t size : {std::uint64_t{1}, std::uint64_t{4099}, kInlineCopyLimit + 1}) {
+  for (const std::uint64_t size : {std::uint64_t{1}, std::uint64_t{4099}, detail::kInlineCopyLimit + 1}) {
     SCOPED_TRACE(size);
     const Bytes source = random_bytes(2 * size, size);
     const std::span first = std::span(source).first(size), second = std::span(source).last(size);

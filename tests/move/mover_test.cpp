@@ -41,7 +41,7 @@ TEST(Mover, RelaysBetweenPlacesThatNoEngineJoins) {
   Mover mover({make_file_engine(), make_vault_engine()});
   const Bytes bytes = random_bytes(21 * MiB + 1, 1);
   const Region src = file_site(true).store(bytes), dst = vault_site().store(Bytes(bytes.size()));
-  EXPECT_EQ(mover.route(*dst.place, *src.place), (Names{"file", "vault"}));
+  EXPECT_EQ(mover.plan(*dst.place, *src.place, GiB).engines, (Names{"file", "vault"}));
   mover.copy(dst, src).wait();
   EXPECT_TRUE(same_bytes(vault_site().load(dst), bytes));
 
@@ -68,7 +68,7 @@ TEST(Ticket, KeepsBothEndsAliveUntilTheCopyEnds) {
   Region dst = host_site().store(Bytes(2 * MiB)), src = host_site().store(Bytes(2 * MiB));
   const std::weak_ptr dst_owner = dst.owner, src_owner = src.owner;
   const Ticket ticket = mover.copy(std::exchange(dst, {}), std::exchange(src, {}));
-  EXPECT_FALSE(ticket.wait_until(Clock::now() + std::chrono::milliseconds(1)));
+  EXPECT_FALSE(ticket.wait(Clock::now() + std::chrono::milliseconds(1)));
   EXPECT_FALSE(dst_owner.expired() || src_owner.expired());
   open.set();
   ticket.wait();

@@ -375,7 +375,7 @@ def cluster_jobs(trial, inputs, rng):
         result[:] = tile + step
 
     def act():
-        first = Job(add, rows(source), out(), parts=12, codec=rng.choice(["auto", "none", "842", "lz4"]))
+        first = Job(add, rows(source), out(), parts=12, codec=rng.choice(["auto", "raw", "842", "lz4"]))
         future = inputs.cluster.submit(Job(add, first, out(to=path)))
         try:
             if "killed worker" in trial.faults.chosen:

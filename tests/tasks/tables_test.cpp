@@ -192,7 +192,7 @@ TEST(HashTable, HoldsValuesThatCannotMoveAndSurvivesExceptions) {
 
 TEST(HashTable, GivesItsArenaToWhatTakesOneAndFreesItAll) {
   Arena& arena = Arena::at("local");
-  const std::uint64_t before = arena.statistics().used;
+  const std::uint64_t before = arena.stats().used;
   {
     HashTable<std::pmr::string, std::pmr::vector<int>> table({.places = {arena.places()[0]->name}});
     for (int i = 0; i < 3000; ++i) table.insert(std::string(40, 'k') + std::to_string(i), 10, i);
@@ -202,7 +202,7 @@ TEST(HashTable, GivesItsArenaToWhatTakesOneAndFreesItAll) {
       EXPECT_TRUE(key.get_allocator().resource() == &arena && value.get_allocator().resource() == &arena);
     });
   }
-  EXPECT_EQ(arena.statistics().used, before);
+  EXPECT_EQ(arena.stats().used, before);
   EXPECT_TRUE(fails(ErrorKind::unavailable, "choose", [] { HashTable<int, int>({.places = {"hbm:99"}}); }));
 }
 

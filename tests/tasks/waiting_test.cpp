@@ -177,7 +177,7 @@ TEST(Waiting, AWokenTaskLeavesAWakerThatGoesOn) {
 void expect_a_clean_thread() {
   EXPECT_EQ(std::current_exception(), nullptr);
   EXPECT_EQ(std::uncaught_exceptions(), 0);
-  EXPECT_EQ(detail::exchange_guard(nullptr), nullptr);
+  EXPECT_EQ(detail::exchange_guard(0), 0);
   exchange_errno(EPIPE);
 }
 
@@ -194,13 +194,13 @@ TEST(Waiting, ATasksGuardAndErrnoFollowItAndReachNoOther) {
   scheduler
       .spawn([] {
         // No malloc heeds it in this program.
-        void* const guard = reinterpret_cast<void*>(std::uintptr_t{1});
+        const detail::HeapNumber guard = 1;
         detail::exchange_guard(guard);
         exchange_errno(EDOM);
         wait_in_every_way();
         EXPECT_EQ(exchange_errno(0), EDOM);
-        parallel_for(0, 100, [](std::size_t) { EXPECT_EQ(detail::exchange_guard(nullptr), nullptr); });
-        EXPECT_EQ(detail::exchange_guard(nullptr), guard);
+        parallel_for(0, 100, [](std::size_t) { EXPECT_EQ(detail::exchange_guard(0), 0); });
+        EXPECT_EQ(detail::exchange_guard(0), guard);
       })
       .get();
 }

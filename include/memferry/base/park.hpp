@@ -12,6 +12,10 @@ using Clock = std::chrono::steady_clock;
 using Deadline = Clock::time_point;
 inline constexpr Deadline kNever = Deadline::max();
 
+/// The time `seconds` from now: kNever for infinity or for decades, and the present for less than 0.
+/// Throws for NaN.
+[[nodiscard]] Deadline deadline_after(double seconds);
+
 using ParkWord = std::atomic<std::uint32_t>;
 
 /// Sleeps while `word` holds `expected`, at most until `deadline`. May return early, so call it in a loop.
@@ -77,34 +81,6 @@ class Event {
  private:
   enum : std::uint32_t { kUnset, kAwaited, kSet };
   mutable ParkWord word_{kUnset};
-};
-
-/// Wakes threads that wait for a change of state which a lock guards, like a condition variable.
-class Condition {
- public:
-  /// Unlocks, parks until `ready()` holds, and locks again.
-  template <class Lock, class Predicate>
-  void wait(Lock& lock, Predicate ready) {
-    while (!ready()) {
-      const std::uint32_t seen = changes_.load(std::memory_order_relaxed);
-      waiters_.fetch_add(1, std::memory_order_relaxed);
-      lock.unlock();
-      park(changes_, seen);
-      lock.lock();
-      waiters_.fetch_sub(1, std::memory_order_relaxed);
-    }
-  }
-
-  /// Call it after changing the state under the lock.
-  void notify(int count = INT32_MAX) noexcept {
-    if (waiters_.load(std::memory_order_relaxed) == 0) return;
-    changes_.fetch_add(1, std::memory_order_relaxed);
-    wake(changes_, count);
-  }
-
- private:
-  ParkWord changes_{0};
-  std::atomic<int> waiters_{0};
 };
 
 }  // namespace memferry

@@ -14,8 +14,8 @@
 #include <string>
 #include <string_view>
 
+#include "memferry/cache/detail/guesses.hpp"
 #include "memferry/cache/entry.hpp"
-#include "memferry/cache/guesses.hpp"
 #include "memferry/move/mover.hpp"
 
 namespace memferry {

@@ -5,7 +5,7 @@
 
 #include "memferry/base/error.hpp"
 #include "memferry/base/park.hpp"
-#include "memferry/cache/pin.hpp"
+#include "memferry/cache/detail/pin.hpp"
 #include "memferry/memory/region.hpp"
 
 namespace memferry {
@@ -28,21 +28,21 @@ class Entry {
   /// An entry of no bytes.
   Entry() noexcept = default;
 
-  /// Sleeps until the copy ends. Gives the copy or, if there is none, the source.
+  /// Sleeps until the copy ends, or until `deadline`. Gives the copy or, if there is none, the source.
   /// Throws if the CPU cannot see the bytes that it would give.
   template <class T = std::byte>
-  [[nodiscard]] std::span<const T> wait() const {
-    return {reinterpret_cast<const T*>(visible_bytes(true)), size_ / sizeof(T)};
+  [[nodiscard]] std::span<const T> wait(Deadline deadline = kNever) const {
+    return {reinterpret_cast<const T*>(visible_bytes(deadline)), size_ / sizeof(T)};
   }
 
   /// Never waits: the copy if it is ready, else the source. Throws as wait() does.
   template <class T = std::byte>
   [[nodiscard]] std::span<const T> now() const {
-    return {reinterpret_cast<const T*>(visible_bytes(false)), size_ / sizeof(T)};
+    return {reinterpret_cast<const T*>(visible_bytes(Deadline{})), size_ / sizeof(T)};
   }
 
-  /// Sleeps until the copy ends, well or not. Returns false if `deadline` comes first.
-  bool wait_until(Deadline deadline) const;
+  /// Does the waiting of wait(), wherever the bytes lie. Returns false if `deadline` came first.
+  bool prepare(Deadline deadline = kNever) const;
 
   /// Whether wait() would return at once.
   [[nodiscard]] bool done() const noexcept;
@@ -69,11 +69,11 @@ class Entry {
         std::shared_ptr<const detail::Origin> origin = {}) noexcept
       : block_(std::move(block)), offset_(offset), size_(size), origin_(std::move(origin)) {}
 
-  [[nodiscard]] const std::byte* visible_bytes(bool waiting) const {
+  [[nodiscard]] const std::byte* visible_bytes(Deadline deadline) const {
     const std::byte* copy = block_.ready_bytes();
-    return copy != nullptr ? copy + offset_ : visible_bytes_slowly(waiting);
+    return copy != nullptr ? copy + offset_ : visible_bytes_slowly(deadline);
   }
-  [[nodiscard]] const std::byte* visible_bytes_slowly(bool waiting) const;
+  [[nodiscard]] const std::byte* visible_bytes_slowly(Deadline deadline) const;
 
   detail::Pin block_;         // None if nothing is copied.
   std::uint64_t offset_ = 0;  // In the block.

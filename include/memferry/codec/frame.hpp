@@ -78,17 +78,17 @@ class Frame {
   [[nodiscard]] const std::string& name() const noexcept;
 
   /// The number of plain bytes. It is only the frame's word; see vouch().
-  [[nodiscard]] std::uint64_t size() const noexcept;
+  [[nodiscard]] std::uint64_t plain_size() const noexcept;
 
   /// The plain size of each chunk but the last.
   [[nodiscard]] std::uint32_t chunk_size() const noexcept;
   [[nodiscard]] std::uint64_t chunk_count() const noexcept;
 
-  /// It lies within size().
+  /// It lies within plain_size().
   [[nodiscard]] const std::optional<ArrayInfo>& array() const noexcept;
 
   /// The chunks that hold some of `plain`, in order, which is also their order in stored().
-  /// For a frame in a file it may wait for a read of the index. Throws if `plain` reaches past size().
+  /// For a frame in a file it may wait for a read of the index. Throws if `plain` reaches past plain_size().
   [[nodiscard]] std::vector<Chunk> chunks(Extent plain) const;
 
   /// Fills `plain` with the plain bytes from `offset` on, and reads no chunk but theirs.

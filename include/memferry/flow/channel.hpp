@@ -15,7 +15,7 @@
 #include <span>
 #include <string>
 
-#include "memferry/flow/channel_ring.hpp"
+#include "memferry/flow/detail/channel_ring.hpp"
 
 namespace memferry {
 
@@ -35,7 +35,7 @@ struct ChannelOptions {
 /// once. No call but close() may be under way when the Channel is destroyed. A push still is for a moment
 /// after its message has been popped, so first join the producers, or wait for the close() that follows their
 /// pushes.
-template <class T, ChannelKind kKind = ChannelKind::one_to_one, class Policy = ChannelPolicy>
+template <class T, ChannelKind kKind = ChannelKind::one_to_one, class Policy = detail::ChannelPolicy>
 class Channel {
   static_assert(std::is_object_v<T> && !std::is_const_v<T> && std::is_nothrow_destructible_v<T>,
                 "a message is an object that is not const and whose destructor does not throw");

@@ -29,7 +29,7 @@ struct RunOptions {
 
 /// What went over one edge, for all replicas together.
 struct EdgeStats {
-  std::string from, to;
+  std::string producer, consumer;
   std::uint64_t messages = 0;
   std::uint64_t queued = 0;            ///< Of those, how many went through a queue. The rest were followed.
   std::chrono::nanoseconds blocked{};  ///< How long producers slept because the edge was full.

@@ -16,7 +16,7 @@
 
 #include <string_view>
 
-#include "memferry/flow/kernel_body.hpp"
+#include "memferry/flow/detail/kernel_body.hpp"
 
 namespace memferry {
 
@@ -113,11 +113,11 @@ class Kernel {
 
   /// The kernel with one of its several inputs, or outputs, chosen for `>>`.
   template <std::size_t kPort>
-  Chain<typename decltype(detail::port_at<kPort>(Inputs()))::type, Output> in() const {
+  Chain<typename decltype(detail::port_at<kPort>(Inputs()))::type, Output> input() const {
     return {{definition_, kPort, 0}};
   }
   template <std::size_t kPort>
-  Chain<Input, typename decltype(detail::port_at<kPort>(Outputs()))::type> out() const {
+  Chain<Input, typename decltype(detail::port_at<kPort>(Outputs()))::type> output() const {
     return {{definition_, 0, kPort}};
   }
 
@@ -198,10 +198,10 @@ constexpr void check_edge() {
     static_assert(!std::is_void_v<Taken>, "memferry: the kernel on the right of >> takes nothing");
   } else if constexpr (std::is_same_v<Sent, SeveralPorts>) {
     static_assert(!std::is_same_v<Sent, SeveralPorts>,
-                  "memferry: the kernel on the left of >> has several outputs; choose one with out<N>()");
+                  "memferry: the kernel on the left of >> has several outputs; choose one with output<N>()");
   } else if constexpr (std::is_same_v<Taken, SeveralPorts>) {
     static_assert(!std::is_same_v<Taken, SeveralPorts>,
-                  "memferry: the kernel on the right of >> has several inputs; choose one with in<N>()");
+                  "memferry: the kernel on the right of >> has several inputs; choose one with input<N>()");
   } else {
     static_assert(std::is_same_v<Sent, Taken>,
                   "memferry: the type sent on the left of >> is not the type taken on its right");

@@ -16,7 +16,7 @@
 #include <string_view>
 #include <vector>
 
-#include "memferry/memory/heaps.hpp"
+#include "memferry/memory/detail/heaps.hpp"
 #include "memferry/topology/place.hpp"
 
 namespace memferry {
@@ -36,7 +36,7 @@ struct ArenaOptions {
   std::string spill_to = "local";
 };
 
-struct ArenaStatistics {
+struct ArenaStats {
   std::uint64_t used = 0;     ///< Bytes in live blocks. Exact while no thread allocates or frees.
   std::uint64_t peak = 0;     ///< The most that `used` has been, with what was on loan to threads.
   std::uint64_t spilled = 0;  ///< Bytes ever sent elsewhere for want of capacity. `used` leaves them out.
@@ -75,7 +75,7 @@ class Arena final : public std::pmr::memory_resource {
   /// Where new pages go.
   [[nodiscard]] std::vector<const Place*> places() const;
 
-  [[nodiscard]] ArenaStatistics statistics() const;
+  [[nodiscard]] ArenaStats stats() const;
 
   /// Ranges that hold all its blocks and nothing of any other arena.
   [[nodiscard]] std::vector<std::span<std::byte>> ranges() const;

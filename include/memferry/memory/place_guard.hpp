@@ -32,18 +32,18 @@ class PlaceGuard {
   [[nodiscard]] static bool available();
 
  private:
-  void* outer_;
+  detail::HeapNumber outer_;
 };
 
 namespace detail {
 
-/// Makes `next` the calling thread's innermost guard, and returns the one that was. Null is no guard.
+/// Makes `next` the calling thread's innermost guard, and returns the one that was. 0 is no guard.
 /// A scheduler calls it at each switch, so that a guard follows its task.
-void* exchange_guard(void* next) noexcept;
+HeapNumber exchange_guard(HeapNumber next) noexcept;
 
 /// Makes the kernel prefer `places`, in turn, for all new pages of this thread that have no place of their
 /// own. Threads and programs that it starts inherit that.
-void prefer_places(const std::vector<const Place*>& places);
+void prefer_for_thread(const std::vector<const Place*>& places);
 
 /// The malloc library calls this when it loads.
 void announce_malloc() noexcept;

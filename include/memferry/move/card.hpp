@@ -19,10 +19,14 @@ namespace memferry {
 
 [[nodiscard]] inline bool is_card(const Place& place) noexcept { return place.kind == "card"; }
 
+namespace detail {
+
 /// Whether tiles and cached copies at `place` are plain bytes that the CPU cannot see.
 [[nodiscard]] inline bool is_device_or_card(const Place& place) noexcept {
   return is_device(place) || is_card(place);
 }
+
+}  // namespace detail
 
 /// The names of this machine's cards. find_place() may still refuse one.
 [[nodiscard]] std::vector<std::string> card_places();

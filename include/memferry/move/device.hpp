@@ -116,13 +116,13 @@ void used_on(const Region& region, DeviceQueue queue);
 /// With CUDA it is ticket.wait(): a stream that waited for copies not yet issued could block them.
 void queue_after(const Region& region, DeviceQueue queue, const Ticket& ticket);
 
-struct DeviceMemoryUse {
+struct DeviceMemory {
   std::uint64_t used = 0;    ///< Device bytes in live Buffers, or held back for queued work.
   std::uint64_t idle = 0;    ///< Device bytes kept for the next Buffer.
   std::uint64_t pinned = 0;  ///< Host bytes in staging buffers and pinned Buffers.
 };
 
-[[nodiscard]] DeviceMemoryUse device_memory_use(const Place& device);
+[[nodiscard]] DeviceMemory device_memory(const Place& device);
 
 /// Gives the driver back the idle device memory and staging buffers.
 void trim_device(const Place& device);

@@ -35,15 +35,17 @@ struct CopyOptions {
   Hints hints;
 };
 
+namespace detail {
+
+class Router;
+
 /// Up to this size, handing a copy between addresses to another thread costs more than doing it.
 inline constexpr std::uint64_t kInlineCopyLimit = 1 * MiB;
 
 /// The same, for a caller with Hints::background: waking another thread takes about as long as this copy.
 inline constexpr std::uint64_t kBackgroundCopyLimit = 64 * KiB;
 
-namespace detail {
-class Router;
-}
+}  // namespace detail
 
 /// Routes copies to engines. Any thread may call any member.
 class Mover {
@@ -78,9 +80,6 @@ class Mover {
 
   [[nodiscard]] std::span<const std::shared_ptr<Engine>> engines() const noexcept;
 
-  /// The engines that a large copy would take: one, two with a staging buffer between them, or none.
-  [[nodiscard]] std::vector<std::string> route(const Place& dst, const Place& src) const;
-
   /// How a copy of `bytes` would go now, and why, if the caller does not do it itself.
   [[nodiscard]] Plan plan(const Place& dst, const Place& src, std::uint64_t bytes) const;
 
@@ -109,7 +108,7 @@ copy(Dst&& dst, Src&& src, const CopyOptions& options = {}) {
   const std::span<std::byte> to = std::as_writable_bytes(std::span(dst));
   const std::span<const std::byte> from = std::as_bytes(std::span(src));
   const bool plain = options.engine.empty() && options.after == nullptr && !options.hints.background;
-  if (plain && to.size() == from.size() && to.size() <= kInlineCopyLimit &&
+  if (plain && to.size() == from.size() && to.size() <= detail::kInlineCopyLimit &&
       !detail::may_be_persistent(to.data())) {
     if (!to.empty()) std::memmove(to.data(), from.data(), to.size());
     return {};

@@ -43,13 +43,8 @@ class [[nodiscard]] Ticket {
   [[nodiscard]] bool done() const noexcept { return !job_ || settle(Deadline{}); }
 
   /// Sleeps until the copy ends, and throws its error if it has one. After that nothing touches either
-  /// end. After an error the destination's bytes are unspecified.
-  void wait() const {
-    if (job_) wait_until(kNever);
-  }
-
-  /// As wait(), but returns false if `deadline` comes first.
-  bool wait_until(Deadline deadline) const;
+  /// end. After an error the destination's bytes are unspecified. Returns false if `deadline` came first.
+  bool wait(Deadline deadline = kNever) const { return !job_ || wait_slowly(deadline); }
 
   /// Asks the copy to stop, and returns at once. If it stops early, wait() throws ErrorKind::cancelled.
   void cancel() const noexcept;
@@ -65,6 +60,7 @@ class [[nodiscard]] Ticket {
   explicit Ticket(std::shared_ptr<detail::Job> job) noexcept : job_(std::move(job)) {}
 
   [[nodiscard]] bool settle(Deadline deadline) const noexcept;
+  bool wait_slowly(Deadline deadline) const;
   void release() noexcept;
 
   std::shared_ptr<detail::Job> job_;

@@ -11,7 +11,7 @@
 #include <utility>
 #include <variant>
 
-#include "memferry/base/fork.hpp"
+#include "memferry/base/detail/fork.hpp"
 #include "memferry/base/park.hpp"
 
 namespace memferry {

@@ -11,7 +11,7 @@
 #include <shared_mutex>
 #include <string_view>
 
-#include "memferry/tasks/table_segment.hpp"
+#include "memferry/tasks/detail/table_segment.hpp"
 
 namespace memferry {
 

@@ -9,7 +9,7 @@
 #include <memory>
 #include <mutex>
 
-#include "memferry/tasks/homes.hpp"
+#include "memferry/tasks/detail/homes.hpp"
 #include "memferry/tasks/mutex.hpp"
 
 namespace memferry {

@@ -47,16 +47,16 @@ def list_devices(address: str, tls: TlsFiles, timeout: float, *, as_json: bool) 
         print(f"The scheduler has no workers; start one with `memferry worker {address}`")
     else:
         display.print_table(
-            ["worker", "place", "kind", "model", "memory", "at once", "state"],
+            ["worker", "place", "kind", "model", "capacity", "at once", "state"],
             (
                 [
                     one.worker,
                     one.place,
                     one.kind,
                     one.model,
-                    format_size(one.memory),
+                    format_size(one.capacity),
                     one.width,
-                    one.problem or "ready",
+                    one.why_unavailable or "ready",
                 ]
                 for one in found
             ),

@@ -325,7 +325,9 @@ def run_opencl(
         list[int] | None,
         typer.Option(min=0, metavar="N", help="Which of its devices, by default 0. Repeat it for more."),
     ] = None,
-    codec: Annotated[str, typer.Option(help="auto, none, 842, lz4 or zstd, as in zstd:9.")] = "auto",
+    codec: Annotated[
+        str, typer.Option(help="842, lz4, zstd, raw or auto; with a level, as in zstd:9.")
+    ] = "auto",
     pocl: Pocl = None,
     timeout: Annotated[
         float, typer.Option(min=1, max=86400, help="The seconds for which the server may be silent.")

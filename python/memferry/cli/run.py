@@ -25,7 +25,7 @@ def run(command: Sequence[str], place: str, capacity: str | None, spill_to: str 
         _put_first(environment, "LD_LIBRARY_PATH", str(_LIBRARY.parent))
     _put_first(environment, "LD_PRELOAD", _LIBRARY.name if " " in str(_LIBRARY) else str(_LIBRARY))
     # This reaches what malloc never sees: static programs, and runtimes that map their own heaps.
-    _core.prefer_places(places)
+    _core.prefer_for_thread(places)
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

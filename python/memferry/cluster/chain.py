@@ -76,12 +76,12 @@ class Chain:
 
     async def _plan(self, job: Job) -> Plan:
         inputs, listed = {}, {}
-        for key, value in job.arguments.items():
+        for key, value in job._arguments.items():
             if isinstance(value, Files):
                 listed[key] = await self._ask_a_worker(shared.sizes_of, value.sources)
             elif isinstance(value, Input):
                 inputs[key] = dataclasses.replace(value, source=await self._open(value))
-        slots = sum(device.width for device in self._dispatcher.suitable(job.is_python, job.device))
+        slots = sum(device.width for device in self._dispatcher.suitable(job._is_python, job.device))
         # With no workers yet, several may be about to come.
         return await off_the_loop(Plan, job, inputs, listed, slots or 8)
 
@@ -122,7 +122,7 @@ class Chain:
 
 
 def _earlier(job: Job) -> list[Job]:
-    sources = (value.source for value in job.arguments.values() if isinstance(value, Input))
+    sources = (value.source for value in job._arguments.values() if isinstance(value, Input))
     return [one if isinstance(one, Job) else one.job for one in sources if isinstance(one, Job | JobResult)]
 
 

@@ -46,7 +46,7 @@ def connect(
         workers start on this machine and listen on loopback.
     workers: how many to start, by default 2; or, with an address, how many to wait for.
     order: between jobs, "fifo" or "round-robin".
-    codec: for transfers: "auto", "none", "842", "lz4" or "zstd".
+    codec: for transfers: "auto", "raw", "842", "lz4" or "zstd".
     security: Dask's TLS settings; by default, those of its configuration.
     timeout: the seconds in which the scheduler must answer.
     patience: the seconds for which a job waits while it has no worker.

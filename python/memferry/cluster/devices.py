@@ -26,11 +26,11 @@ class Device:
     kind: str
     """"cpu" or "gpu". An accelerator counts as a GPU."""
     model: str
-    memory: int
+    capacity: int
     largest_array: int
     width: int = 1
     """How many parts it runs at once."""
-    problem: str | None = None
+    why_unavailable: str | None = None
     """Why no job can use it."""
 
 
@@ -90,14 +90,16 @@ def _devices(worker: Any) -> list[Device]:
         try:
             found.append(_opened(device))
         except (OSError, ValueError, MemoryError) as error:
-            found.append(dataclasses.replace(device, problem=str(error)))
+            found.append(dataclasses.replace(device, why_unavailable=str(error)))
     return found
 
 
 def _opened(device: Device) -> Device:
     if not device.place.startswith("cl:"):
-        return dataclasses.replace(device, problem="this is CUDA; kernels reach it through OpenCL")
+        return dataclasses.replace(device, why_unavailable="this is CUDA; kernels reach it through OpenCL")
     if importlib.util.find_spec("pyopencl") is None:
-        return dataclasses.replace(device, problem="its worker lacks pyopencl; install memferry[cluster]")
+        return dataclasses.replace(
+            device, why_unavailable="its worker lacks pyopencl; install memferry[cluster]"
+        )
     largest = memferry.opencl_context(device.place).devices[0].max_mem_alloc_size
     return dataclasses.replace(device, largest_array=largest)

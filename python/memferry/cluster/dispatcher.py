@@ -202,7 +202,7 @@ class Dispatcher:
         computing = self._speeds.seconds(plan.digest, devices, plan.work(part), plan.preference)
         for device, count, seconds in zip(devices, to_move, computing, strict=True):
             lane = self._lanes[device]
-            fits = (len(lane.attempts) + 1) * size <= device.memory
+            fits = (len(lane.attempts) + 1) * size <= device.capacity
             moving = self.link.transfers.seconds(count, device.worker)
             bids.append(
                 Bid(device, device in free and fits, lane.backlog(device.width, now), moving, seconds)
@@ -299,16 +299,16 @@ def _next_part(stage: Stage, free_workers: set[str]) -> Part:
 def _large_enough(plan: Plan, part: Part, devices: list[Device]) -> list[Device]:
     sizes = plan.arrays_bytes(part)
     total, largest = sum(sizes), max(sizes, default=0)
-    if fitting := [one for one in devices if total <= one.memory and largest <= one.largest_array]:
+    if fitting := [one for one in devices if total <= one.capacity and largest <= one.largest_array]:
         return fitting
-    best = max(devices, key=lambda device: device.memory)
+    best = max(devices, key=lambda device: device.capacity)
     raise MemoryError(
         f"part {part.index} needs {format_size(total)}, with {format_size(largest)} in one array, but the "
-        f"largest device ({best.model}) has {format_size(best.memory)}, with "
+        f"largest device ({best.model}) has {format_size(best.capacity)}, with "
         f"{format_size(best.largest_array)} in one; give more parts=, or smaller whole() arrays"
     )
 
 
 def _listed(devices: Iterable[Device]) -> str:
-    found = collections.Counter(f"{one.model} ({one.problem or one.kind.upper()})" for one in devices)
+    found = collections.Counter(f"{one.model} ({one.why_unavailable or one.kind.upper()})" for one in devices)
     return ", ".join(f"{count} x {name}" for name, count in found.items())

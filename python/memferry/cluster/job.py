@@ -161,7 +161,7 @@ class Job(Splittable):
     ) -> None:
         self.kernel = kernel
         given: dict[Key, object] = {**dict(enumerate(arguments)), **named}  # type: ignore[dict-item]
-        self.arguments = {key: rows(value) if _splits(value) else value for key, value in given.items()}
+        self._arguments = {key: rows(value) if _splits(value) else value for key, value in given.items()}
         self.device = device
         self.parts = None if parts is None else at_least(1, parts, "parts")
         self.combine = combine
@@ -173,7 +173,7 @@ class Job(Splittable):
         self._check()
 
     @property
-    def is_python(self) -> bool:
+    def _is_python(self) -> bool:
         return not isinstance(self.kernel, str) and not is_loopy(self.kernel)
 
     def __getitem__(self, item: int) -> "JobResult":
@@ -183,7 +183,7 @@ class Job(Splittable):
     __iter__ = None  # Or unpacking a Job would never end.
 
     def _check(self) -> None:
-        values = self.arguments.values()
+        values = self._arguments.values()
         declares = any(isinstance(one, Out) or (isinstance(one, Input) and one.returned) for one in values)
         if self.device not in get_args(Preference):
             raise ValueError(f"device must be one of {', '.join(get_args(Preference))}, not {self.device!r}")
@@ -197,7 +197,7 @@ class Job(Splittable):
             raise ValueError("size, local_size, entry and build_options are for OpenCL C alone")
         if declares and self.combine:
             raise ValueError("combine takes what a Python function returns; for out(), give it reduce=")
-        if self.is_python:
+        if self._is_python:
             if not callable(self.kernel):
                 raise TypeError(f"a kernel is OpenCL C, a loopy kernel or a function, not {self.kernel!r}")
             if self.device == "gpu":
@@ -208,7 +208,7 @@ class Job(Splittable):
             raise ValueError("the kernel has no result; make an argument out() or inout()")
         elif any(isinstance(one, Files) for one in values):
             raise ValueError("files() is for a Python function; for a kernel, use rows(path, shared=True)")
-        elif is_loopy(self.kernel) and any(isinstance(key, int) for key in self.arguments):
+        elif is_loopy(self.kernel) and any(isinstance(key, int) for key in self._arguments):
             raise ValueError("a loopy kernel takes its arguments by name")
 
 

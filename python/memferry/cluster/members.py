@@ -136,7 +136,9 @@ class Members:
             self._asking.pop(worker, None)
         if problem:
             self.unfit[worker] = problem
-            self.devices[worker] = [Device(worker, devices.HOST, "cpu", "Python", 0, 0, problem=problem)]
+            self.devices[worker] = [
+                Device(worker, devices.HOST, "cpu", "Python", 0, 0, why_unavailable=problem)
+            ]
         else:
             self.devices[worker] = [Device(**fields) for fields in answer["devices"]]
         self._changed()

@@ -16,7 +16,7 @@ _FRESH = 60  # Seconds for which a speed counts. A device that was slow once is 
 
 
 def suits(device: Device, is_python: bool, preference: Preference) -> bool:
-    if device.problem or (device.place == HOST) != is_python:
+    if device.why_unavailable or (device.place == HOST) != is_python:
         return False
     return preference not in ("cpu", "gpu") or device.kind == preference
 

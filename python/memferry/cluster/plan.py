@@ -86,13 +86,13 @@ class Plan:
     ) -> None:
         self.inputs, self.files = inputs, listed
         self.is_python, self.preference, self.codec, self.combine = (
-            job.is_python,
+            job._is_python,
             job.device,
             job.codec,
             job.combine,
         )
         constants = {
-            key: value for key, value in job.arguments.items() if not isinstance(value, Input | Out | Files)
+            key: value for key, value in job._arguments.items() if not isinstance(value, Input | Out | Files)
         }
         self.recipe: bytes = cloudpickle.dumps((kernel_of(job), constants))
         self.digest = hashlib.sha256(self.recipe).digest()
@@ -100,7 +100,7 @@ class Plan:
         self._split = {key: one.source for key, one in inputs.items() if one.split}
         self.rows = self._count_rows(job)
         self.results: dict[Key, Out] = {}
-        for key, value in job.arguments.items():
+        for key, value in job._arguments.items():
             if isinstance(value, Out):
                 self.results[key] = self._complete(value)
             elif isinstance(value, Input) and value.returned:
@@ -172,7 +172,7 @@ class Plan:
             raise ValueError(
                 f"split arguments must have the same number of rows, but {lengths}; is one meant whole()?"
             )
-        outs = [one for one in job.arguments.values() if isinstance(one, Out) and not one.reduce]
+        outs = [one for one in job._arguments.values() if isinstance(one, Out) and not one.reduce]
         first = [
             *counts.values(),
             *(one.shape[0] for one in outs if one.shape and one.shape[0] >= 0),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from memferry import _core
-from memferry.base import at_least
+from memferry.base import Size, to_limit
 from memferry.codec.arrays import contiguous, plain_array
 
 # Less than this takes a fraction of a second.
@@ -22,9 +22,9 @@ def encode842(data: object) -> bytes:
     return _interruptibly(lambda: _core.encode842(plain), plain_array(plain).nbytes)
 
 
-def decode842(stream: object, max_size: int) -> bytes:
+def decode842(stream: object, max_size: Size) -> bytes:
     """Return the bytes of an 842 stream. Raises ValueError if it is damaged or holds more than `max_size`."""
-    stored, limit = contiguous(stream), at_least(0, max_size, "max_size")
+    stored, limit = contiguous(stream), to_limit(max_size, "max_size")
     most = min(limit, 400 * plain_array(stored).nbytes)
     return _interruptibly(lambda: _core.decode842(stored, limit), most)
 

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from memferry import _core
-from memferry.base import Size, StrPath, at_least, naming, to_bytes
+from memferry.base import Size, StrPath, at_least, naming, to_bytes, to_limit
 from memferry.codec import arrays
 from memferry.memory import Array
 
@@ -66,12 +66,14 @@ def compress(
     return b"".join([*map(writer.write, arrays.pieces(array)), writer.finish(b"", info)])
 
 
-def decompress(frame: object, *, max_size: int | None = None, threads: int | None = None) -> bytes:
+def decompress(frame: object, *, max_size: Size | None = None, threads: int | None = None) -> bytes:
     """Return the bytes that `frame` holds. Raises ValueError if they are more than `max_size`."""
     opened = _core.Frame(arrays.contiguous(frame))
-    if max_size is not None and opened.size > at_least(0, max_size, "max_size"):
-        raise ValueError(f"the frame holds {opened.size} bytes, which is more than max_size, {max_size}")
-    return opened.read(0, opened.size, on_threads(threads))
+    if max_size is not None and opened.plain_size > to_limit(max_size, "max_size"):
+        raise ValueError(
+            f"the frame holds {opened.plain_size} bytes, which is more than max_size, {max_size}"
+        )
+    return opened.read(0, opened.plain_size, on_threads(threads))
 
 
 def is_frame_file(path: StrPath) -> bool:
@@ -101,7 +103,7 @@ class Frame:
     @property
     def plain_size(self) -> int:
         """The bytes that it holds. Those of a `.npy` file include the header."""
-        return self._native.size
+        return self._native.plain_size
 
     @property
     def stored_size(self) -> int:

@@ -31,7 +31,7 @@ def devices(kind: str | None = None) -> list[DeviceInfo]:
 
 def device_memory(place: str | Place) -> DeviceMemory:
     """Return the bytes that memferry holds on a device, and pinned for it."""
-    return DeviceMemory(*_core.device_memory_use(_core.find_place(str(place))))
+    return DeviceMemory(*_core.device_memory(_core.find_place(str(place))))
 
 
 def trim_device(place: str | Place) -> None:

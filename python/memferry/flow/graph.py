@@ -87,8 +87,9 @@ class Graph:
         if core := self._running:
             core.cancel()
 
+    @property
     def stats(self) -> list[EdgeStats]:
-        """Return each edge's traffic, which is 0 until the run is over."""
+        """Each edge's traffic, which is 0 until the run is over."""
         return list((self._report or _report_of(self._build()))[0])
 
     def dot(self) -> str:

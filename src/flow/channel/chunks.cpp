@@ -2,7 +2,7 @@
 
 #include "memferry/base/error.hpp"
 #include "memferry/base/size.hpp"
-#include "memferry/flow/channel_chunks.hpp"
+#include "memferry/flow/detail/channel_chunks.hpp"
 
 namespace memferry::detail {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/fork_gate.hpp"
-#include "memferry/base/fork.hpp"
+#include "memferry/base/detail/fork.hpp"
 
 namespace memferry::named {
 namespace {
@@ -29,7 +29,7 @@ OpenDescriptors& open_descriptors = *new OpenDescriptors;
 
 }  // namespace
 
-Descriptor::Descriptor(const std::function<int()>& open) : forks_(fork_count()) {
+Descriptor::Descriptor(const std::function<int()>& open) : forks_(detail::fork_count()) {
   const std::lock_guard lock(open_descriptors.mutex);
   open_descriptors.numbers.push_back(-1);
   number_ = open_descriptors.numbers.back() = open();
@@ -37,7 +37,7 @@ Descriptor::Descriptor(const std::function<int()>& open) : forks_(fork_count()) 
 }
 
 Descriptor::~Descriptor() {
-  if (number_ < 0 || forks_ != fork_count()) return;
+  if (number_ < 0 || forks_ != detail::fork_count()) return;
   const std::lock_guard lock(open_descriptors.mutex);
   std::erase(open_descriptors.numbers, number_);
   close(number_);

@@ -15,7 +15,7 @@ struct End {
       : meeting(name, role, options.peer_user) {}
 
   void require_own_process() const {
-    if (forks == fork_count()) return;
+    if (forks == detail::fork_count()) return;
     throw Error::invalid(meeting.title() + " was opened before a fork; open it by name in the child");
   }
 
@@ -45,7 +45,7 @@ struct End {
   }
 
   Meeting meeting;
-  std::uint32_t forks = fork_count();
+  std::uint32_t forks = detail::fork_count();
   std::chrono::nanoseconds next_check{};
   bool gone = false;
   std::uint64_t streak = 0;
@@ -223,7 +223,7 @@ std::optional<NamedMessage> NamedReceiver::peek(Deadline deadline) {
     state.segment.emplace(memory, false, state.meeting.title());
     // The policy of shared memory binds every process. Where it is refused, the ring works as it lies.
     std::ignore =
-        prefer_place({state.segment->at(0), state.segment->capacity()}, ChannelPolicy::local_place());
+        prefer_place({state.segment->at(0), state.segment->capacity()}, detail::ChannelPolicy::local_place());
   }
   named::Sleepers& sleepers = state.segment->header().receiver;
   for (bool looked = false; !state.front && !state.drained;) {

@@ -7,10 +7,10 @@
 #include <thread>
 #include <utility>
 
-#include "memferry/flow/channel_policy.hpp"
+#include "memferry/flow/detail/channel_policy.hpp"
 #include "memferry/topology/machine.hpp"
 
-namespace memferry {
+namespace memferry::detail {
 namespace {
 
 using std::chrono::microseconds;
@@ -102,4 +102,4 @@ bool ChannelPolicy::Spinner::pause(Deadline deadline) noexcept {
   return true;
 }
 
-}  // namespace memferry
+}  // namespace memferry::detail

@@ -76,7 +76,7 @@ Segment::Segment(const Descriptor& memory, bool sends, const std::string& title)
 }
 
 Segment::~Segment() {
-  if (forks_ == fork_count()) unmap();
+  if (forks_ == detail::fork_count()) unmap();
 }
 
 void Segment::unmap() noexcept { munmap(base_, page_size() + 2 * capacity_); }

@@ -3,14 +3,14 @@
 #include <string>
 
 #include "flow/channel/descriptor.hpp"
+#include "memferry/base/detail/fork.hpp"
 #include "memferry/base/error.hpp"
-#include "memferry/base/fork.hpp"
-#include "memferry/flow/channel_waiting.hpp"
+#include "memferry/flow/detail/channel_waiting.hpp"
 
 namespace memferry::named {
 
 /// Sleeps on words that another process changes. Wakers always fence, as a heavy fence stops at the process.
-struct BetweenProcesses : ChannelPolicy {
+struct BetweenProcesses : detail::ChannelPolicy {
   static bool has_heavy_fence() noexcept { return false; }
   static void heavy_fence() noexcept {}
   static void park(const ParkWord& word, std::uint32_t expected, Deadline deadline);
@@ -71,7 +71,7 @@ class Segment {
 
   std::byte *base_ = nullptr, *ring_ = nullptr;
   std::uint64_t capacity_ = 0;
-  std::uint32_t forks_ = fork_count();
+  std::uint32_t forks_ = detail::fork_count();
 };
 
 }  // namespace memferry::named

@@ -5,7 +5,7 @@
 #include <new>
 
 #include "memferry/base/size.hpp"
-#include "memferry/flow/graph_core.hpp"
+#include "memferry/flow/detail/graph_core.hpp"
 
 namespace memferry::flow {
 

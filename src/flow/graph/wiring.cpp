@@ -1,4 +1,4 @@
-#include "memferry/flow/graph_core.hpp"
+#include "memferry/flow/detail/graph_core.hpp"
 
 namespace memferry::detail {
 namespace {

@@ -61,8 +61,6 @@ struct Owned {
   T* pointer = nullptr;
 };
 
-using OwnedSource = Owned<pmem2_source, pmem2_source_delete>;
-
 static_assert(static_cast<int>(Granularity::byte) == PMEM2_GRANULARITY_BYTE &&
               static_cast<int>(Granularity::cache_line) == PMEM2_GRANULARITY_CACHE_LINE &&
               static_cast<int>(Granularity::page) == PMEM2_GRANULARITY_PAGE);
@@ -70,7 +68,7 @@ static_assert(static_cast<int>(Granularity::byte) == PMEM2_GRANULARITY_BYTE &&
 // What libpmem2 makes of the first `length` bytes of a file or a device, or of all for 0. Its own mapping
 // goes at once: in version 1.12 each holds a pthread key, and a process has only 1,024.
 Geometry ask_libpmem2(int descriptor, const Place& place, std::uint64_t length) {
-  OwnedSource source;
+  Owned<pmem2_source, pmem2_source_delete> source;
   std::size_t alignment = 0;
   require_success(pmem2_source_from_fd(&source.pointer, descriptor), place);
   require_success(pmem2_source_alignment(source.pointer, &alignment), place);

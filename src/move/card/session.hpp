@@ -40,7 +40,7 @@ class Session {
 
   [[nodiscard]] const Place& place() const noexcept { return place_; }
   [[nodiscard]] Port& port() const noexcept { return *port_; }
-  [[nodiscard]] bool inherited() const noexcept { return forks_ != fork_count(); }
+  [[nodiscard]] bool inherited() const noexcept { return forks_ != detail::fork_count(); }
   [[nodiscard]] mfcard_info info() const;
 
   /// Buffers smaller than a page share pages, which may be of 16 GiB.
@@ -71,7 +71,7 @@ class Session {
 
   const Place& place_;
   const std::unique_ptr<Port> port_;
-  const std::uint32_t forks_ = fork_count();
+  const std::uint32_t forks_ = detail::fork_count();
   const std::uint64_t page_size_;
 
   std::mutex chunks_mutex_;  // Guards chunks_, and the free extents of each.

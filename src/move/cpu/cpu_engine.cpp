@@ -5,6 +5,7 @@
 #include <mutex>
 #include <utility>
 
+#include "base/condition.hpp"
 #include "base/process.hpp"
 #include "memferry/base/park.hpp"
 #include "memferry/base/profile.hpp"

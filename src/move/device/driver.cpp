@@ -12,7 +12,7 @@ namespace {
 // A driver that hangs must not keep the process from ending.
 constexpr auto kLongestExit = std::chrono::seconds(5);
 
-// For each Api: 0, or one more than the fork_count() at which its driver started.
+// For each Api: 0, or one more than the detail::fork_count() at which its driver started.
 std::array<std::atomic<std::uint32_t>, 2> started_at;
 
 std::atomic<bool> exit_began{false};
@@ -38,13 +38,13 @@ const char* name_of(Api api) noexcept { return api == Api::cuda ? "CUDA" : "Open
 
 void note_start(Api api) noexcept {
   std::uint32_t never = 0;
-  started_at[static_cast<int>(api)].compare_exchange_strong(never, fork_count() + 1);
+  started_at[static_cast<int>(api)].compare_exchange_strong(never, detail::fork_count() + 1);
 }
 
 bool started(Api api) noexcept { return started_at[static_cast<int>(api)] != 0; }
 
 bool inherited(Api api) noexcept {
-  return started(api) && started_at[static_cast<int>(api)] != fork_count() + 1;
+  return started(api) && started_at[static_cast<int>(api)] != detail::fork_count() + 1;
 }
 
 void refuse_if_inherited(Api api) {

@@ -86,7 +86,7 @@ void MemoryPool::shrink_to(std::uint64_t idle_bytes) noexcept {
   }
 }
 
-DeviceMemoryUse MemoryPool::use() const {
+DeviceMemory MemoryPool::use() const {
   const std::lock_guard lock(mutex_);
   return use_;
 }

@@ -34,7 +34,7 @@ class MemoryPool {
   void give_back(Block block, bool unused) noexcept;
 
   void trim() noexcept { shrink_to(0); }
-  [[nodiscard]] DeviceMemoryUse use() const;
+  [[nodiscard]] DeviceMemory use() const;
 
  private:
   [[nodiscard]] void* try_take(std::uint64_t size);
@@ -45,7 +45,7 @@ class MemoryPool {
   ParkWord held_back_{0};
   mutable std::mutex mutex_;  // Guards the rest.
   std::deque<Block> idle_;    // Oldest first.
-  DeviceMemoryUse use_;
+  DeviceMemory use_;
 };
 
 }  // namespace memferry::device

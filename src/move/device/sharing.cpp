@@ -53,9 +53,9 @@ void queue_after(const Region& region, DeviceQueue queue, const Ticket& ticket) 
   device::device_of(region)->context().hold_until(queue, ticket);
 }
 
-DeviceMemoryUse device_memory_use(const Place& device) {
+DeviceMemory device_memory(const Place& device) {
   const device::Device::Parts& parts = device::device_at(device)->parts();
-  DeviceMemoryUse use = parts.pool.use();
+  DeviceMemory use = parts.pool.use();
   const std::lock_guard lock(parts.pinned->mutex);
   use.pinned = parts.pinned->total;
   return use;

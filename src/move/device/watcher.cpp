@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "base/condition.hpp"
 #include "move/device/driver.hpp"
 
 namespace memferry::device {

@@ -6,6 +6,7 @@
 #include "move/dsa/feeder.hpp"
 #include "move/dsa/spread.hpp"
 #include "move/dsa/waiting.hpp"
+#include "move/parts.hpp"
 
 namespace memferry {
 namespace dsa {
@@ -19,28 +20,6 @@ constexpr std::uint64_t kIntoCacheUpTo = 2 * MiB;
 
 // Mostly the waking of two threads: the feeder, and then whoever waits.
 constexpr double kLatency = 20e-6;
-
-// Calls `done` with all that was left, once it has been called `count` times itself.
-Completion join(std::size_t count, Completion done) {
-  if (count == 1) return done;
-  struct Parts {
-    std::mutex mutex;
-    std::size_t awaited = 0;
-    Outcome sum;
-    Completion done;
-  };
-  auto parts = std::make_shared<Parts>();
-  parts->awaited = count;
-  parts->done = std::move(done);
-  return [parts](const Outcome& part) {
-    std::unique_lock lock(parts->mutex);
-    parts->sum.left.insert(parts->sum.left.end(), part.left.begin(), part.left.end());
-    if (!parts->sum.error) parts->sum.error = part.error;
-    if (--parts->awaited != 0) return;
-    lock.unlock();
-    std::exchange(parts->done, nullptr)(std::move(parts->sum));
-  };
-}
 
 class DsaEngine final : public Engine {
  public:
@@ -111,12 +90,13 @@ class DsaEngine final : public Engine {
       return done({std::move(batch.transfers),
                    Error(ErrorKind::unavailable, "the dsa engine cannot run: " + reason)});
     }
-    if (!batch.hints.into_cpu_cache) batch.hints.into_cpu_cache = bytes_in(batch.transfers) <= kIntoCacheUpTo;
+    if (!batch.hints.into_cpu_cache)
+      batch.hints.into_cpu_cache = detail::bytes_of(batch.transfers) <= kIntoCacheUpTo;
     std::vector<Node> nodes(able.size());
     std::ranges::transform(able, nodes.begin(), [](const Feeder* one) { return one->queue().info().node; });
     const std::vector<std::size_t> chosen = choose_devices(batch, nodes, machine_, turn_++);
     auto shares = share_out(std::exchange(batch.transfers, {}), chosen.size());
-    const Completion part_done = join(shares.size(), std::move(done));
+    const Completion part_done = detail::join(shares.size(), std::move(done));
     for (std::size_t i = 0; i < shares.size(); ++i)
       start(*able[chosen[i]], batch, std::move(shares[i]), part_done);
   }
@@ -135,7 +115,7 @@ class DsaEngine final : public Engine {
     });
   }
 
-  [[nodiscard]] bool inherited() const noexcept { return forks_ != fork_count(); }
+  [[nodiscard]] bool inherited() const noexcept { return forks_ != detail::fork_count(); }
 
   [[nodiscard]] bool can(const Feeder& feeder, Operation operation) const noexcept {
     const Queue& queue = feeder.queue();
@@ -167,7 +147,7 @@ class DsaEngine final : public Engine {
   }
 
   const Machine& machine_;
-  const std::uint32_t forks_ = fork_count();
+  const std::uint32_t forks_ = detail::fork_count();
   std::vector<Problem> problems_;
   std::atomic<std::size_t> turn_{0};
   std::vector<std::unique_ptr<Feeder>> feeders_;

@@ -5,6 +5,7 @@
 
 #include "memferry/base/size.hpp"
 #include "memferry/memory/where.hpp"
+#include "move/parts.hpp"
 
 namespace memferry::dsa {
 namespace {
@@ -92,12 +93,6 @@ class Chooser {
 
 }  // namespace
 
-std::uint64_t bytes_in(std::span<const Transfer> transfers) noexcept {
-  std::uint64_t bytes = 0;
-  for (const Transfer& transfer : transfers) bytes += transfer.dst.size;
-  return bytes;
-}
-
 std::vector<std::size_t> choose_devices(const Batch& batch, std::span<const Node> devices,
                                         const Machine& machine, std::size_t turn) {
   if (devices.size() == 1) return {0};
@@ -113,7 +108,7 @@ std::vector<std::size_t> choose_devices(const Batch& batch, std::span<const Node
   }
   // Left to choose, no work goes to a socket that holds neither end. And since one device is slower than
   // a node's memory, a neighbour helps where one device is nearest to both ends.
-  if (bytes_in(batch.transfers) < kSplitFrom) return {choose.in_turn(choose.neighbours(dst))};
+  if (detail::bytes_of(batch.transfers) < kSplitFrom) return {choose.in_turn(choose.neighbours(dst))};
   return choose.pair(node_of(sample.src, machine), dst, choose.neighbours(dst));
 }
 
@@ -123,7 +118,7 @@ std::vector<std::vector<Transfer>> share_out(std::vector<Transfer> transfers, st
     shares.push_back(std::move(transfers));
     return shares;
   }
-  const std::uint64_t each = round_up((bytes_in(transfers) + count - 1) / count, 4 * KiB);
+  const std::uint64_t each = round_up((detail::bytes_of(transfers) + count - 1) / count, 4 * KiB);
   std::uint64_t room = 0;
   for (const auto& [dst, src] : transfers) {
     for (std::uint64_t at = 0, size = 0; at < dst.size; at += size, room -= size) {

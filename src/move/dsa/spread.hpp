@@ -12,8 +12,6 @@ namespace memferry::dsa {
 
 using Node = std::optional<unsigned>;
 
-[[nodiscard]] std::uint64_t bytes_in(std::span<const Transfer> transfers) noexcept;
-
 /// Indices into `devices`, which gives the node of each and is not empty. Devices that are equally good
 /// take turns, so `turn` should rise by one a batch.
 [[nodiscard]] std::vector<std::size_t> choose_devices(const Batch& batch, std::span<const Node> devices,

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "base/condition.hpp"
 #include "memferry/base/park.hpp"
 #include "memferry/memory/buffer.hpp"
 #include "move/file/plan.hpp"

@@ -42,10 +42,10 @@ class FrameBytes final : public PackedBytes {
   explicit FrameBytes(Frame frame) : frame_(std::move(frame)) {
     // A writer keeps to one codec, and its first page of index is wanted soon anyway.
     const auto first =
-        frame_.chunks({0, std::min<std::uint64_t>(frame_.size(), 64ULL * frame_.chunk_size())});
+        frame_.chunks({0, std::min<std::uint64_t>(frame_.plain_size(), 64ULL * frame_.chunk_size())});
     const auto decodable = [](const Chunk& chunk) { return devices_decode(chunk.packing); };
     if (!first.empty() && std::ranges::all_of(first, decodable)) {
-      ratio_ = static_cast<double>(frame_.stored().size) / static_cast<double>(frame_.size());
+      ratio_ = static_cast<double>(frame_.stored().size) / static_cast<double>(frame_.plain_size());
     }
   }
 
@@ -83,7 +83,7 @@ Region unpacked(const Frame& frame) {
   auto bytes = std::make_shared<packed::FrameBytes>(frame);
   packed::PackedBytes* handle = bytes.get();
   const Place& place = frame.stored().place->addressable ? packed_place() : packed::place_of_packed_files();
-  return {&place, handle, 0, frame.size(), false, std::move(bytes)};
+  return {&place, handle, 0, frame.plain_size(), false, std::move(bytes)};
 }
 
 std::uint64_t stored_size(const Region& region) {

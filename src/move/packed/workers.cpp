@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "base/condition.hpp"
 #include "memferry/topology/machine.hpp"
 #include "move/cpu/affinity.hpp"
 

@@ -229,8 +229,8 @@ TEST(GraphModel, TwoProducersNeverHoldOneConsumer) {
 TEST(GraphModel, AZipThatEndsFreesItsProducers) {
   const auto build = [](World& g) {
     const auto zip = Kernel([&g](int one, int other) { g.note(one + other); }).capacity(1);
-    g += source({1, 2, 3}) >> zip.in<0>();
-    g += source({10}) >> zip.in<1>();
+    g += source({1, 2, 3}) >> zip.input<0>();
+    g += source({10}) >> zip.input<1>();
   };
   EXPECT_EQ(explore({build, {{11}}}, following, 1), "");
 }
@@ -242,7 +242,7 @@ TEST(GraphModel, ACycleEndsOnceItIsEmptyAndBeforeThoseAfterIt) {
     };
     const auto loop =
         stateful(0, step, [](int& laps, Out<int>& /*again*/, Out<int>& total) { total.push(laps); });
-    g += source({1, 0}) >> loop.out<0>() >> loop.out<1>() >> g.sink();
+    g += source({1, 0}) >> loop.output<0>() >> loop.output<1>() >> g.sink();
   };
   check({build, {{3}}});
 }

@@ -25,7 +25,7 @@ import numpy as np
 from memferry._core import FrameError
 from memferry.cluster.relay.sockets import hang_up, reason
 from memferry.cluster.transfer import batches
-from memferry.cluster.transfer.batches import NONE, Batch, Method
+from memferry.cluster.transfer.batches import RAW, Batch, Method
 from memferry.cluster.transfer.chooser import Chooser
 from memferry.cluster.transfer.link import Link
 from memferry.cluster.transfer.trials import Trials
@@ -136,7 +136,7 @@ class Tunnel:
         if kind > max(_Kind) or max(size, stored_size // 2) > _LARGEST_READ:
             raise FrameError(errno.EBADMSG, "its header is out of range")
         stored = np.empty(stored_size, np.uint8)
-        batch = Batch("frame" if kind == _Kind.FRAME else NONE, size, read(stored.data), checksum)
+        batch = Batch("frame" if kind == _Kind.FRAME else RAW, size, read(stored.data), checksum)
         if kind in (_Kind.PLAIN, _Kind.FRAME):
             self._queue(kind, batch, stored)
             return True
@@ -238,7 +238,7 @@ class _Sender:
         self._unanswered.append(
             (batch._replace(stored=memoryview(b"")), len(batch.stored), time.perf_counter())
         )
-        self._out.send(_Kind.PLAIN if batch.codec == NONE else _Kind.FRAME, batch)
+        self._out.send(_Kind.PLAIN if batch.codec == RAW else _Kind.FRAME, batch)
 
     def _wait_for_room(self) -> None:
         while self._is_full() or not self.answers.empty():
@@ -296,7 +296,7 @@ def _send_now(connection: socket.socket, *parts: memoryview) -> int:
 
 
 def _plain(data: bytes) -> Batch:
-    return batches.pack(np.frombuffer(data, np.uint8), Method(NONE))
+    return batches.pack(np.frombuffer(data, np.uint8), Method(RAW))
 
 
 def _sealed(*fields: int) -> bytes:

@@ -13,11 +13,11 @@ from memferry.device.array import DeviceArray
 from memferry.memory import Array, empty
 from memferry.move import copy
 
-NONE = "none"
+RAW = "raw"
 
 
 class Method(NamedTuple):
-    codec: str  # NONE, or as `codec.compress` takes it.
+    codec: str  # RAW, or as `codec.compress` takes it.
     shuffle: int = 0
 
 
@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     codec: str
     size: int  # Of the plain bytes.
     stored: memoryview
-    checksum: int = 0  # Only with NONE, since a frame has its own.
+    checksum: int = 0  # Only with RAW, since a frame has its own.
 
     def lies_in(self, room: object) -> bool:
         return self.stored.obj is room
@@ -49,9 +49,9 @@ class Stats:
 
 
 def pack(plain: Array, method: Method, threads: int | None = None) -> Batch:
-    """Return the batch for a flat array of bytes. With NONE it shares their memory."""
-    if method.codec == NONE:
-        return Batch(NONE, len(plain), plain.data, xxhash.xxh3_64_intdigest(plain.data))
+    """Return the batch for a flat array of bytes. With RAW it shares their memory."""
+    if method.codec == RAW:
+        return Batch(RAW, len(plain), plain.data, xxhash.xxh3_64_intdigest(plain.data))
     frame = compress(plain.data, method.codec, shuffle=method.shuffle, threads=threads)
     return Batch(method.codec, len(plain), memoryview(frame))
 
@@ -71,7 +71,7 @@ def unpack(
 
     A device decodes 842 itself where that is measured to be faster, and with `on_device` always.
     """
-    if batch.codec == NONE:
+    if batch.codec == RAW:
         if xxhash.xxh3_64_intdigest(batch.stored) != batch.checksum:
             raise FrameError(errno.EBADMSG, "an uncompressed chunk fails its checksum")
         if not batch.lies_in(into):

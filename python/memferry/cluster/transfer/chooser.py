@@ -11,7 +11,7 @@ chooser.unpacked(batch, seconds)
 import functools
 
 from memferry import _core
-from memferry.cluster.transfer.batches import NONE, Batch, Method
+from memferry.cluster.transfer.batches import RAW, Batch, Method
 from memferry.cluster.transfer.link import Link, Slowdown
 from memferry.cluster.transfer.trials import Trial, Trials
 from memferry.codec.frames import compress
@@ -36,12 +36,8 @@ _LARGEST_BATCH = 8 << 20
 
 
 def check_codec(codec: str) -> str:
-    """Return `codec` if it is "auto", "none" or a name that frames take. Raises ValueError if not."""
-    if codec not in ("auto", NONE):
-        try:
-            compress(b"", codec)
-        except ValueError as error:
-            raise ValueError(f'{error}; a transfer also takes "none"') from None
+    """Return `codec` if frames take that name. Raises ValueError if not."""
+    compress(b"", codec)
     return codec
 
 
@@ -74,7 +70,7 @@ class Chooser:
         method = self.choose(plain[: max(self._batch_size, _BATCH_UNIT)], len(plain))
         # The link waits while the first batch is packed, so they start short.
         self._batch_seconds = min(2 * self._batch_seconds, _BATCH_SECONDS)
-        seconds = _BATCH_SECONDS if method.codec == NONE else self._batch_seconds
+        seconds = _BATCH_SECONDS if method.codec == RAW else self._batch_seconds
         size = seconds / self._seconds_per_byte if self._link.tried else 0
         size = min(max(int(size / _BATCH_UNIT), 1) * _BATCH_UNIT, _LARGEST_BATCH)
         item = self._trials.item_size
@@ -101,10 +97,10 @@ class Chooser:
 
     def choose(self, plain: Array, size: int | None = None) -> Method:
         """Return the method that should bring these bytes across soonest, or `size` bytes that start so."""
-        best, least = Method(NONE), 1 / self._link.rate
+        best, least = Method(RAW), 1 / self._link.rate
         self._chosen, self._seconds_per_byte = None, least
         automatic = self._codec == "auto"
-        if self._codec == NONE or (automatic and self._overlapped and not self._link.measured):
+        if self._codec == RAW or (automatic and self._overlapped and not self._link.measured):
             return best
         if len(plain) < _SMALLEST:
             return best if automatic else Method(self._codec)

@@ -52,7 +52,7 @@ class _Remote(NamedTuple):
 class Transfers:
     """Moves arrays to, from and between the workers of `client`. Any thread may call any member.
 
-    codec: "auto", "none", or a name such as "842", "lz4" or "zstd:3". Each call may give another.
+    codec: "auto", "raw", or a name such as "842", "lz4" or "zstd:3". Each call may give another.
     """
 
     def __init__(self, client: Client, codec: str = "auto") -> None:

@@ -13,7 +13,7 @@ from distributed.core import ConnectionPool, send_recv
 from distributed.protocol import dask_deserialize, dask_serialize, deserialize, serialize
 from distributed.protocol.compression import Compression, compressions
 
-from memferry.cluster.transfer.batches import NONE, pack
+from memferry.cluster.transfer.batches import RAW, pack
 from memferry.cluster.transfer.chooser import Chooser
 from memferry.cluster.transfer.link import Link
 from memferry.cluster.transfer.trials import Trials
@@ -64,8 +64,8 @@ def _compress(data: Any) -> Any:
     # Trials would cost small messages more than they gain, so those share them while they go on shrinking.
     trials = (getattr(_thread, "trials", None) if len(plain) <= _SMALL else None) or Trials()
     method = Chooser(network, trials, overlapped=False).choose(plain)
-    _thread.trials = None if method.codec == NONE else trials
-    return data if method.codec == NONE else pack(plain, method).stored.obj
+    _thread.trials = None if method.codec == RAW else trials
+    return data if method.codec == RAW else pack(plain, method).stored.obj
 
 
 def _decompress(stored: Any) -> memoryview:

@@ -24,7 +24,7 @@ from tornado.iostream import StreamClosedError
 
 from memferry._core import FrameError
 from memferry.cluster.transfer import batches, hooks
-from memferry.cluster.transfer.batches import NONE, Batch, Stats
+from memferry.cluster.transfer.batches import RAW, Batch, Stats
 from memferry.cluster.transfer.chooser import Chooser
 from memferry.cluster.transfer.ends import TILE, Source, flat_bytes
 from memferry.cluster.transfer.link import Link
@@ -274,11 +274,11 @@ async def _read_batch(comm: Comm, unfilled: Room, sender: str) -> tuple[Batch, R
     """Return the next batch, and the start of `unfilled` that it is for."""
     name, size, stored_size, checksum = _HEADER.unpack(await read(comm))
     codec, room = name.rstrip(b"\0").decode("latin-1"), unfilled[:size]
-    if not 0 < size == len(room) or stored_size > 2 * size + 4096 or (codec == NONE and stored_size != size):
+    if not 0 < size == len(room) or stored_size > 2 * size + 4096 or (codec == RAW and stored_size != size):
         raise FrameError(errno.EBADMSG, f"a batch from {sender} has a damaged header")
     if not isinstance(comm, TCP):
         return Batch(codec, size, memoryview(await read(comm)), checksum), room
-    stored = room if codec == NONE and isinstance(room, np.ndarray) else np.empty(stored_size, np.uint8)
+    stored = room if codec == RAW and isinstance(room, np.ndarray) else np.empty(stored_size, np.uint8)
     with _stream_of(comm) as stream:
         await stream.read_into(stored.data)
     return Batch(codec, size, stored.data, checksum), room

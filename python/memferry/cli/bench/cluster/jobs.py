@@ -35,7 +35,7 @@ def measure(trial: Trial, name: str, size: int) -> list[Row]:
         result: Array = getattr(by_hand, name)(rivals.dasks["Dask"], rivals.workers, *inputs)
         return result
 
-    contenders = {"memferry": job("auto"), "uncompressed": job("none"), "Dask": Contender(on_dask, is_right)}
+    contenders = {"memferry": job("auto"), "uncompressed": job("raw"), "Dask": Contender(on_dask, is_right)}
     # The first run on a worker builds the kernels, for each size of part.
     runs = trial.race(contenders, warm_up=True)
     rows = [trial.row(who, "s", [run.seconds for run in own]) for who, own in runs.items()]

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace memferry {
+namespace memferry::detail {
 
 /// How many loads to keep ahead of a consumer. It grows while that can hide a wait and shrinks while the
 /// consumer is the slower side, so a stream holds no more memory than helps.
@@ -29,4 +29,4 @@ class Lookahead {
   bool device_idled_ = false;
 };
 
-}  // namespace memferry
+}  // namespace memferry::detail

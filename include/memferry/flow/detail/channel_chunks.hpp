@@ -1,4 +1,4 @@
-/// The memory of a Channel. Not part of the interface.
+/// The memory of a Channel.
 #pragma once
 
 #include <memory>

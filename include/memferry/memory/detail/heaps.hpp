@@ -1,4 +1,4 @@
-/// The quick paths of Arena, which compile into the caller. Nothing here is for programs to use.
+/// The quick paths of Arena, which compile into the caller.
 ///
 /// Behind each arena is a numbered heap with an address range of its own. A thread pays for blocks from
 /// credit that it has drawn on the heap's capacity, so most calls write nothing that threads share.

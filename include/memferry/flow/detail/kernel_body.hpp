@@ -1,4 +1,4 @@
-/// Reads a kernel's ports from its signature, and calls it. Not part of the interface, except for Out.
+/// Reads a kernel's ports from its signature, and calls it.
 #pragma once
 
 #include <optional>
@@ -7,34 +7,9 @@
 #include <utility>
 
 #include "memferry/base/error.hpp"
-#include "memferry/flow/graph_core.hpp"
+#include "memferry/flow/out.hpp"
 
-namespace memferry {
-
-namespace detail {
-template <class, class, class>
-class BodyOf;
-}
-
-/// An output port. A kernel takes it by reference, and may use it until it returns.
-template <class T>
-class Out {
- public:
-  Out() = default;
-  Out(const Out&) = delete;
-
-  /// Waits while the consumer is too far behind. Throws ErrorKind::cancelled once the graph has stopped;
-  /// let that pass.
-  void push(T&& message) { outlet_.push(std::addressof(message)); }
-  void push(const T& message) { push(T(message)); }
-
- private:
-  template <class, class, class>
-  friend class detail::BodyOf;
-  detail::Outlet outlet_;
-};
-
-namespace detail {
+namespace memferry::detail {
 
 template <class... Ts>
 struct List {
@@ -286,5 +261,4 @@ struct Stateful<State, Step, End, List<State&, Parameters...>, List<Seen&, Ports
   End end;
 };
 
-}  // namespace detail
-}  // namespace memferry
+}  // namespace memferry::detail

@@ -1,4 +1,4 @@
-/// The queue inside a Channel, for one producer and one consumer at a time. Not part of the interface.
+/// The queue inside a Channel, for one producer and one consumer at a time.
 ///
 /// Only the producer writes the slots. Each side counts its messages on a cache line of its own, which the
 /// other reads only when it has used up all that it knows of. So one look hands over every message since the
@@ -9,8 +9,8 @@
 #include <new>
 #include <utility>
 
-#include "memferry/flow/channel_chunks.hpp"
-#include "memferry/flow/channel_waiting.hpp"
+#include "memferry/flow/detail/channel_chunks.hpp"
+#include "memferry/flow/detail/channel_waiting.hpp"
 
 namespace memferry::detail {
 

@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "memferry/base/size.hpp"
-#include "memferry/tasks/homes.hpp"
-#include "memferry/tasks/shared_lock.hpp"
+#include "memferry/tasks/detail/homes.hpp"
+#include "memferry/tasks/detail/shared_lock.hpp"
 
 namespace memferry::detail {
 

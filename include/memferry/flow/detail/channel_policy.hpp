@@ -10,7 +10,7 @@
 #include "memferry/base/park.hpp"
 #include "memferry/topology/place.hpp"
 
-namespace memferry {
+namespace memferry::detail {
 
 struct ChannelPolicy {
   /// Every word that threads share. Channels use load, store, exchange, fetch_add, fetch_or and
@@ -92,4 +92,4 @@ struct ChannelPolicy {
   [[nodiscard]] static const Place& local_place() noexcept;
 };
 
-}  // namespace memferry
+}  // namespace memferry::detail

@@ -7,7 +7,7 @@
 #include "memferry/memory/file.hpp"
 #include "memferry/move/ticket.hpp"
 
-namespace memferry {
+namespace memferry::detail {
 
 /// Some extents of a file on their way into memory: what a query plan needs of one batch.
 /// One thread at a time may wait; any may call done() and cancel() meanwhile.
@@ -45,7 +45,7 @@ class Fetch {
   [[nodiscard]] bool done() const noexcept;
 
   /// Waits for the bytes, or returns false at `deadline`. Throws if they could not be read.
-  bool wait_until(Deadline deadline);
+  bool wait(Deadline deadline = kNever);
 
   /// Stops its own reads. The cache's go on, since others may want them.
   void cancel() const noexcept { ticket_.cancel(); }
@@ -79,4 +79,4 @@ class Fetch {
 /// Throws unless the CPU can read what a cache holds at `place`.
 void require_visible(const Place& place);
 
-}  // namespace memferry
+}  // namespace memferry::detail

@@ -1,5 +1,4 @@
 /// Kernels and their wiring with the types erased, which is all that the runtime sees.
-/// Not part of the interface.
 #pragma once
 
 #include <atomic>

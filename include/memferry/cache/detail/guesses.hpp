@@ -1,4 +1,4 @@
-// How a hit finds its block with no lock and no call. It is not for programs.
+// How a hit finds its block with no lock and no call.
 #pragma once
 
 #include <sched.h>
@@ -6,7 +6,7 @@
 #include <sys/rseq.h>
 #endif
 
-#include "memferry/cache/pin.hpp"
+#include "memferry/cache/detail/pin.hpp"
 
 namespace memferry::detail {
 

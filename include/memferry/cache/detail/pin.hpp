@@ -1,5 +1,5 @@
 // The part of the cache's insides that Entry uses inline, since a call into the library costs as much as
-// the rest of a hit. It is not for programs.
+// the rest of a hit.
 #pragma once
 
 #include <array>
@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <utility>
 
-#include "memferry/base/fork.hpp"
+#include "memferry/base/detail/fork.hpp"
 
 namespace memferry::detail {
 

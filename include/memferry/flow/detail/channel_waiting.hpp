@@ -1,9 +1,9 @@
-/// How the ends of a Channel sleep, wake and take turns. Not part of the interface.
+/// How the ends of a Channel sleep, wake and take turns.
 #pragma once
 
 #include <algorithm>
 
-#include "memferry/flow/channel_policy.hpp"
+#include "memferry/flow/detail/channel_policy.hpp"
 
 namespace memferry::detail {
 
