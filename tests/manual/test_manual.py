@@ -63,7 +63,9 @@ def to_run(language):
 
 def test_every_block_is_in_a_language_that_runs():
     for block in BLOCKS:
-        is_run = block.language in ("python", "cpp", "c", "sh") or (block.page.stem, block.language) in ELSEWHERE
+        is_run = (
+            block.language in ("python", "cpp", "c", "sh") or (block.page.stem, block.language) in ELSEWHERE
+        )
         assert is_run or block.needs, str(block)
 
 
@@ -76,7 +78,9 @@ def test_a_block_that_cannot_run_here_parses(block):
     pytest.skip(f"needs {block.needs}")
 
 
-@pytest.mark.parametrize("page", sorted({block.page for block in to_run("python")}), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", sorted({block.page for block in to_run("python")}), ids=lambda page: page.name
+)
 def test_a_pages_python_runs_from_top_to_bottom(page, folder):
     code = "\n".join(block.code for block in to_run("python") if block.page == page)
     subprocess.run([sys.executable, "-c", code], cwd=folder, check=True)
@@ -95,7 +99,9 @@ def test_shell(block, folder):
     np.save(folder / "x.npy", np.arange(1000))
     (folder / "solver").symlink_to("/bin/true")
     for name in ("program.cpp", "main.cpp"):
-        (folder / name).write_text("#include <memferry/base/size.hpp>\nint main() { memferry::format_size(1); }")
+        (folder / name).write_text(
+            "#include <memferry/base/size.hpp>\nint main() { memferry::format_size(1); }"
+        )
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     subprocess.run(["bash", "-eo", "pipefail", "-c", block.code], cwd=folder, env=environment, check=True)
 
@@ -139,7 +145,7 @@ def cpp_blocks(disk):
 def test_cpp(block, cpp_blocks, folder):
     result = subprocess.run([cpp_blocks, str(block)], cwd=folder, capture_output=True, text=True, check=False)
     if result.returncode == 77:
-        assert re.search("gpu:|card:|/dev/dax|\"dsa\"|\"gpu\"", block.code), result.stderr
+        assert re.search('gpu:|card:|/dev/dax|"dsa"|"gpu"', block.code), result.stderr
         pytest.skip(result.stderr)
     assert result.returncode == 0, result.stderr
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from memferry.base import Size, StrPath, to_bytes
 from memferry.cache.entries import Cache
-from memferry.query import outputs
+from memferry.query import outputs, text
 from memferry.query.database import Connection, Lease, has_own_reader, identifier, interruptibly, own_reader
 from memferry.query.duck_source import BLANK, TableSource
 from memferry.query.open_file import Access
@@ -167,3 +167,8 @@ def _create_view(session: Session, name: str, allowance: Allowance, *, joins: bo
         if for_plan:
             rows = rf"(select columns('(?s)^\d+:(.*)$') as '\1' from {rows})"
     connection.execute(f"create temporary view {identifier(name)} as from {rows}")
+    if table.format is Format.CSV:
+        # From the catalog, since to bind the view would sample the file again.
+        first = "select column_name from duckdb_columns() where database_name = 'temp' and table_name = ?"
+        for (column,) in connection.execute(f"{first} and column_index = 1", [name]).fetchall():
+            text.check_was_split(table, column)

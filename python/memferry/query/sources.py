@@ -61,11 +61,25 @@ def format_of(stored: OpenFile) -> Format:
         if start.startswith(magic):
             raise ValueError(f"{path} {hint}")
     named = format_by_name(path)
+    if named is Format.JSON and _is_json_by_columns(stored):
+        raise ValueError(
+            f"{path} is one object of columns, as pandas saves by default, and not rows; save it with "
+            'to_json(orient="records", lines=True), or query read_json(PATH) for the one object'
+        )
     if named is Format.CSV or named is Format.JSON:
         return named
+    if stored.size > 12 and stored.read(8, 4).to_pybytes() == b"DUCK":
+        raise ValueError(f"{path} is a DuckDB database; begin the SQL with: attach 'PATH' as db (read_only);")
     raise ValueError(
         f"{path} does not start like an Arrow or Parquet file, and is not named .csv, .tsv or .json"
     )
+
+
+def _is_json_by_columns(stored: OpenFile) -> bool:
+    """Return whether the file is like {"a":{"0":1,"1":2}}, on one line that has no end."""
+    start = stored.read(0, min(4096, stored.size)).to_pybytes()
+    is_alike = re.match(rb'\{"[^"]*":\{"\d+":', start) is not None and b"\n" not in start
+    return is_alike and stored.read(stored.size - 2, 2).to_pybytes() == b"}}"
 
 
 def find_files(source: Source) -> list[str]:
