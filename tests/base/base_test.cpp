@@ -1,3 +1,4 @@
+#include <cmath>
 #include <mutex>
 #include <thread>
 

@@ -38,6 +38,7 @@ TEST_F(Gated, NowGivesTheSourceUntilTheCopyEnds) {
   const Entry entry = cache.access(block(source, 0));
   EXPECT_FALSE(entry.done());
   EXPECT_FALSE(entry.prepare(Clock::now()));
+  EXPECT_EQ(entry.wait(deadline_after(0.001)).data(), source.data());
   EXPECT_FALSE(entry.copy());
   EXPECT_EQ(entry.now().data(), source.data());
   EXPECT_EQ(entry.place().name, "tier:far");

@@ -122,7 +122,7 @@ class Stream {
   [[nodiscard]] Iterator begin() { return Iterator(stream_); }
   [[nodiscard]] std::default_sentinel_t end() const noexcept { return {}; }
 
-  void close() { stream_.close(); }
+  bool close(Deadline deadline = kNever) { return stream_.close(deadline); }
   [[nodiscard]] StreamStats stats() const noexcept { return stream_.stats(); }
   [[nodiscard]] unsigned compute_threads() const noexcept { return stream_.compute_threads(); }
   [[nodiscard]] std::string explain() const { return stream_.explain(); }

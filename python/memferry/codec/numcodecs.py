@@ -8,6 +8,8 @@ from numcodecs.registry import register_codec
 from memferry.codec import arrays
 from memferry.codec.frames import Frame, compress
 
+__all__ = ["Codec842"]
+
 
 class Codec842(Codec):  # type: ignore[misc]
     """Stores each buffer as a frame. `shuffle` is the width of the numbers whose bytes are regrouped."""

@@ -11,6 +11,8 @@ from zarr.registry import register_codec
 
 from memferry.codec import numcodecs
 
+__all__ = ["Codec842"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Codec842(BytesBytesCodec):

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Self, get_args
 from memferry import _core
 from memferry.flow.kernels import Chain, Kernel, Port, Replica, kernel
 
-__all__ = ["EdgeStats", "Graph", "kernel"]
+__all__ = ["Graph", "kernel"]
 
 Schedule = Literal["polling", "one-shot", "mixed", "adaptive"]
 
