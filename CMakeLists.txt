@@ -72,12 +72,12 @@ find_library(mimalloc_library mimalloc REQUIRED)
 target_link_libraries(memferry PRIVATE stdc++ ${mimalloc_library})
 target_link_libraries(memferry PRIVATE Boost::context)
 target_link_options(memferry PRIVATE LINKER:--exclude-libs,libboost_context.a)
-target_link_options(memferry PRIVATE LINKER:--version-script,${PROJECT_SOURCE_DIR}/src/memferry.map)
+include(cmake/exports.cmake)
+export_public_names(memferry src/memferry.map include)
 target_compile_definitions(memferry PRIVATE MEMFERRY_VERSION="${PROJECT_VERSION}")
 # Engine threads outlive dlclose, so their code must too.
 target_link_options(memferry PRIVATE LINKER:-z,nodelete)
-set_target_properties(memferry PROPERTIES
-  SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${PROJECT_SOURCE_DIR}/src/memferry.map)
+set_target_properties(memferry PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})
 
 add_library(memferry_malloc SHARED src/memory/malloc/malloc.cpp)
 add_library(memferry::malloc ALIAS memferry_malloc)

@@ -12,7 +12,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 SOURCES := $(shell find include src bindings bench python cmake hw -name __pycache__ -prune -o -print) \
            CMakeLists.txt pyproject.toml
 
-.PHONY: setup run tools test test-gpu soak sanitized-builds sanitize lint format clean
+.PHONY: setup run tools test test-gpu test-install test-portable soak wheel sanitized-builds sanitize lint format clean
 
 setup: .venv/installed
 
@@ -31,6 +31,15 @@ test: .venv/test-tools
 # For a machine with a GPU. It builds nothing: scripts/gpu-kit.sh does that beforehand.
 test-gpu:
 	PYTHON="$(PYTHON)" scripts/test-gpu.sh
+
+wheel:
+	PYTHON="$(PYTHON)" scripts/wheel.sh
+
+test-install: wheel
+	PYTHON="$(PYTHON)" scripts/test-install.sh
+
+test-portable:
+	scripts/test-portable.sh
 
 SOAK_SECONDS ?= 600
 SOAK_SEED ?= 1
@@ -52,7 +61,7 @@ format: .venv/test-tools
 	$(BIN)/ruff format
 
 clean:
-	rm -rf build .venv
+	rm -rf build dist .venv
 
 .venv/installed: $(SOURCES)
 	scripts/packages.sh build

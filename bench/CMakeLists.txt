@@ -26,9 +26,11 @@ if(verilator_program)
   target_compile_options(bench_card PRIVATE -O0)
 endif()
 
+option(MEMFERRY_BENCH_PEERS "Link the benches with the peers' libraries that are found" ON)
+
 # Gives those benches a peer and defines MEMFERRY_BENCH_<name>. Without its library they have one peer fewer.
 function(add_peer name library)
-  if(TARGET ${library})
+  if(MEMFERRY_BENCH_PEERS AND TARGET ${library})
     foreach(bench ${ARGN})
       target_link_libraries(bench_${bench} PRIVATE ${library})
       target_compile_definitions(bench_${bench} PRIVATE MEMFERRY_BENCH_${name})

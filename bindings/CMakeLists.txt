@@ -4,7 +4,11 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+if(SKBUILD_SABI_VERSION)
+  # Python 3.11's stable ABI is too small for nanobind's own library, so nanobind-backend supplies that.
+  set(stable_abi BACKEND_MODULE nanobind_backend)
+endif()
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE ${stable_abi} ${sources})
 unite_by_folder(_core ${sources})
 target_link_libraries(_core PRIVATE memferry)
 # First, since Debian links its own older NumPy into Python's headers.

@@ -21,7 +21,7 @@ class NewBytes {
   explicit NewBytes(std::uint64_t size) : size_(size) {
     object_ = nb::steal(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
     if (!object_.is_valid()) throw nb::python_error();
-    data_ = reinterpret_cast<std::byte*>(PyBytes_AS_STRING(object_.ptr()));
+    data_ = reinterpret_cast<std::byte*>(PyBytes_AsString(object_.ptr()));
     // Faults on small pages would take longer than decoding does.
     const std::uintptr_t first = round_up(reinterpret_cast<std::uintptr_t>(data_), page_size());
     if (size >= 4 * MiB) madvise(reinterpret_cast<void*>(first), size - page_size(), MADV_HUGEPAGE);
@@ -29,10 +29,19 @@ class NewBytes {
 
   [[nodiscard]] std::span<std::byte> span() const { return {data_, size_}; }
 
+  // The stable ABI cannot reallocate bytes. So a short result is copied, and a long one gives up its spare
+  // pages.
   nb::bytes cut(std::size_t size) {
-    PyObject* object = object_.release().ptr();
-    if (_PyBytes_Resize(&object, static_cast<Py_ssize_t>(size)) != 0) throw nb::python_error();
-    return nb::steal<nb::bytes>(object);
+    if (size < size_) {
+      if (size < std::max<std::size_t>(64 * KiB, size_ / 16)) return nb::bytes(data_, size);
+      data_[size] = std::byte{0};
+      Py_SET_SIZE(reinterpret_cast<PyVarObject*>(object_.ptr()), static_cast<Py_ssize_t>(size));
+      const auto start = reinterpret_cast<std::uintptr_t>(data_);
+      const std::uintptr_t spare = round_up(start + size + 1, page_size());
+      const std::uintptr_t end = (start + size_) / page_size() * page_size();
+      if (spare < end) madvise(reinterpret_cast<void*>(spare), end - spare, MADV_DONTNEED);
+    }
+    return nb::steal<nb::bytes>(object_.release());
   }
 
  private:

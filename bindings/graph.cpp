@@ -59,7 +59,8 @@ class Object {
 };
 
 nb::object call_with(nb::handle function, nb::handle argument) {
-  PyObject* result = unless_exiting([&] { return PyObject_CallOneArg(function.ptr(), argument.ptr()); });
+  PyObject* result =
+      unless_exiting([&] { return PyObject_CallFunctionObjArgs(function.ptr(), argument.ptr(), nullptr); });
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
 }

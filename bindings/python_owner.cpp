@@ -26,7 +26,7 @@ void drop(Export* item) {
   while (!dropped.compare_exchange_weak(item->next, item)) {
   }
   ++threads_in_drop;
-  const bool has_gil = !exiting && PyGILState_Check() != 0;
+  const bool has_gil = !exiting && NB_CALL(gil_check)();  // The stable ABI lacks PyGILState_Check.
   if (!exiting && !has_gil) Py_AddPendingCall([](void*) { return release_dropped_objects(), 0; }, nullptr);
   --threads_in_drop;
   if (has_gil) release_dropped_objects();

@@ -2,21 +2,25 @@
 # Installs the missing Debian packages of one group. Without apt, it names them.
 set -euo pipefail
 
+# scripts/sysroot.sh and scripts/wheel.sh read this list too, and pyproject.toml repeats it.
+mapfile -t libraries <"$(dirname "$0")/libraries.txt"
+
+wanted=(g++ ccache cmake ninja-build pkg-config python3-dev python3-venv "${libraries[@]}")
+
 case ${1:-} in
+  core) ;;
   build)
-    wanted=(g++ ccache cmake ninja-build pkg-config python3-dev python3-venv libboost-context-dev libhwloc-dev
-      libhwy-dev libmimalloc-dev libnuma-dev libpmem2-dev liburing-dev nlohmann-json3-dev opencl-c-headers)
-    wanted+=(liblz4-dev libxxhash-dev libzstd-dev)
     # For the simulators of hw/.
     wanted+=(verilator)
     # For the benches.
     wanted+=(libatomic-queue-dev libconcurrentqueue-dev libjemalloc-dev libmemkind-dev libreaderwriterqueue-dev
-      libtbb-dev libzmq3-dev zlib1g-dev)
+      libtbb-dev libzmq3-dev)
     ;;
   test) wanted=(libgtest-dev qemu-system-x86 busybox-static e2fsprogs iproute2 openssl kmod xz-utils ocl-icd-libopencl1 pocl-opencl-icd yosys) ;;
   checks) wanted=(git clang-22 clang-format clang-tidy-22 libclang-rt-22-dev libomp-22-dev llvm-22 shellcheck) ;;
+  emulated) wanted+=(g++-aarch64-linux-gnu libgtest-dev qemu-user) ;;
   *)
-    echo "usage: $0 build|test|checks" >&2
+    echo "usage: $0 core|build|test|checks|emulated" >&2
     exit 2
     ;;
 esac

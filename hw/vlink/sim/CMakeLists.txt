@@ -20,6 +20,7 @@ target_compile_options(memferry_vlink PRIVATE
   $<$<CONFIG:Release>:-O2> -fno-semantic-interposition -ftls-model=initial-exec)
 # A program's copy of an inline function may count its basic blocks, and the model must not run that one.
 target_link_options(memferry_vlink PRIVATE LINKER:-Bsymbolic-functions)
+export_public_names(memferry_vlink vlink.map ../include)
 set_target_properties(memferry_vlink PROPERTIES
   EXPORT_NAME vlink SOVERSION ${PROJECT_VERSION_MAJOR} INSTALL_RPATH $ORIGIN
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
