@@ -284,7 +284,8 @@ TEST_P(Kernels842, EncodesForTheCpuAboutAsWellAsLinux) {
       }
       EXPECT_EQ(at, plain.size());
       // A run that is cut in two can cost a chunk one more word of padding.
-      EXPECT_LE(stored, by_linux + by_linux / 40 + plain.size() / chunk_size * 8) << plain.size() << " bytes in chunks of " << chunk_size;
+      EXPECT_LE(stored, by_linux + by_linux / 40 + plain.size() / chunk_size * 8)
+          << plain.size() << " bytes in chunks of " << chunk_size;
     }
   }
 }
