@@ -4,6 +4,7 @@
 
 #include "move/device/parts.hpp"
 #include "move/device/watcher.hpp"
+#include "move/parts.hpp"
 
 namespace memferry::device {
 

@@ -7,6 +7,7 @@
 #include "move/device/parts.hpp"
 #include "move/device/staged_copy.hpp"
 #include "move/device/watcher.hpp"
+#include "move/parts.hpp"
 
 namespace memferry {
 namespace device {
@@ -121,11 +122,12 @@ class DeviceEngine final : public Engine {
     const Busy busy;
     if (exiting()) throw Error(ErrorKind::cancelled, "the process is exiting, and its devices are closed");
     std::vector<Group> groups = grouped(batch.transfers);
-    const Done all = detail::join(groups.size(), [busy, transfers = std::move(batch.transfers),
-                                                  done = std::move(done)](const Result& result) {
-      if (!result) return done({});
-      done({transfers, result->kind() == ErrorKind::cancelled ? std::nullopt : result});
-    });
+    const Done all = detail::join<const Result&>(
+        groups.size(),
+        [busy, transfers = std::move(batch.transfers), done = std::move(done)](const Result& result) {
+          if (!result) return done({});
+          done({transfers, result->kind() == ErrorKind::cancelled ? std::nullopt : result});
+        });
     for (Group& group : groups) {
       Batch work{batch.operation, std::move(group.transfers), batch.fill, {}, batch.stop, batch.hints};
       try {
