@@ -30,7 +30,7 @@ mkdir -p "$notices"
 echo "The libraries in memferry.libs are Debian's, renamed, and you may replace them. These commands fetch their sources," \
   "and those of the headers that memferry was built with." >"$notices/SOURCES"
 packages=$(bundled_packages)
-for package in $(sort -u - scripts/libraries.txt <<<"$packages"); do
+sort -u - scripts/libraries.txt <<<"$packages" | while read -r package; do
   # shellcheck disable=SC2016 # These are dpkg's fields.
   dpkg-query --show -f 'apt-get source ${source:Package}=${source:Version}\n' "$package"
   cp "/usr/share/doc/$package/copyright" "$notices/$package"

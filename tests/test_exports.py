@@ -58,7 +58,9 @@ def test_every_exported_name_is_in_a_public_header(library, headers, sources):
 
 
 @LIBRARIES
-@pytest.mark.skipif(not (WITH_TESTS / "libmemferry_vlink.so.0").exists(), reason="needs the release preset's build")
+@pytest.mark.skipif(
+    not (WITH_TESTS / "libmemferry_vlink.so.0").exists(), reason="needs the release preset's build"
+)
 def test_nothing_that_a_public_header_declares_is_hidden(library, headers, sources):
     public, private = code_under(headers), code_under(sources)
     declared = types_defined_in(public) - types_defined_in(private)

@@ -1,4 +1,4 @@
-"""What an installed package holds, and what it loads. scripts/test-install.sh runs the installs themselves."""
+"""What an installed package holds, and what it loads. scripts/test-install.sh runs the installs."""
 
 import subprocess
 import sys

@@ -14,6 +14,7 @@
 #include "memferry/flow/named_channel.hpp"
 #include "memferry/memory/arena.hpp"
 #include "memferry/memory/buffer.hpp"
+#include "memferry/memory/file.hpp"
 #include "memferry/memory/persistent.hpp"
 #include "memferry/memory/place_guard.hpp"
 #include "memferry/memory/where.hpp"

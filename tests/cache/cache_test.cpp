@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "cache/tiers.hpp"
+#include "memferry/memory/file.hpp"
 
 namespace memferry::testing {
 namespace {

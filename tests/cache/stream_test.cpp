@@ -115,7 +115,7 @@ TEST(Stream, ReportsAFileCutShortOnce) {
   stream.close();
 }
 
-TEST(detail::Lookahead, DeepensWhileThatHelpsAndShrinksForASlowConsumer) {
+TEST(Lookahead, DeepensWhileThatHelpsAndShrinksForASlowConsumer) {
   detail::Lookahead lookahead(4 * MiB, 40);
   for (int i = 0; i < 20; ++i) lookahead.observe(false, false);
   EXPECT_EQ(lookahead.depth(), 10U);  // The device is the limit.

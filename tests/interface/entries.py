@@ -5,7 +5,7 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """`items` are parameters, fields or enumerators. A later version may append some past the first `needed`."""
+    """`items` are parameters, fields or enumerators. A later version may add some past the first `needed`."""
 
     head: str
     items: tuple[str, ...] = ()

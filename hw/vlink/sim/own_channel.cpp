@@ -77,7 +77,7 @@ struct ModelPolicy {
 
   [[gnu::noinline]] static void stand_back(std::uint64_t messages) noexcept {
     Thread& self = *Thread::running();
-    self.time += detail::ChannelPolicy::pauses_for(messages) * self.chip.parameters.core.pause;
+    self.time += memferry::detail::ChannelPolicy::pauses_for(messages) * self.chip.parameters.core.pause;
   }
 
   /// Waits for a turn. The caller does all other waiting, as for every kind of queue, so nobody sleeps.
@@ -111,11 +111,11 @@ struct ModelPolicy {
   }
   static void wake(const Atomic<std::uint32_t>& /*word*/, int /*count*/) noexcept {}
   static void outlast(const std::atomic<std::uint32_t>& /*calls*/) noexcept {}
-  static const Place& local_place() noexcept { return detail::ChannelPolicy::local_place(); }
+  static const Place& local_place() noexcept { return memferry::detail::ChannelPolicy::local_place(); }
 
-  static constexpr std::uint32_t kFencesAfterSleep = detail::ChannelPolicy::kFencesAfterSleep;
-  static constexpr std::uint64_t kContended = detail::ChannelPolicy::kContended;
-  static constexpr std::size_t kLinesAhead = detail::ChannelPolicy::kLinesAhead;
+  static constexpr std::uint32_t kFencesAfterSleep = memferry::detail::ChannelPolicy::kFencesAfterSleep;
+  static constexpr std::uint64_t kContended = memferry::detail::ChannelPolicy::kContended;
+  static constexpr std::size_t kLinesAhead = memferry::detail::ChannelPolicy::kLinesAhead;
 };
 
 template <std::size_t kBytes, ChannelKind kKind>
