@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 from support import counting_reads, evict, resident_bytes, run_python, small_disk, write_arrow
 from tables import every_type, numbers
-from tpch_queries import QUERIES
 
 import memferry as mf
+from memferry.cli.bench.tpch_queries import QUERIES
 
 NUMBERS = numbers(2_000_000, "abc")
 
