@@ -33,7 +33,7 @@ def code_under(folder):
 
 
 def types_defined_in(code):
-    return set(re.findall(r"\b(?:class|struct) (?:\[\[.*?\]\] |alignas\S+ )?(\w+)[^;(),>]*[{<]", code))
+    return set(re.findall(r"\b(?:class|struct) (?:\[\[.*?\]\] |alignas\S+ )?(\w+)[^;(),>]*?[{<]", code))
 
 
 def owner_of(symbol):

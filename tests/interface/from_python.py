@@ -1,6 +1,7 @@
 """The public names of the package, and the command's arguments, flags and settings."""
 
 import ast
+import enum
 import functools
 import importlib
 import inspect
@@ -83,7 +84,8 @@ def _option(head: str, option: Any) -> Iterator[Entry]:
             yield Entry(f"{head} {flag}")
         else:
             default = "" if option.default in (None, "") else f" = {option.default}"
-            choices = tuple(map(str, getattr(option.type, "choices", ())))
+            kind = option.type_descriptor.annotation
+            choices = tuple(str(one.value) for one in kind) if isinstance(kind, enum.EnumType) else ()
             yield Entry(f"{head} {flag} <", choices, ">" + "..." * option.multiple + default)
 
 
@@ -98,7 +100,9 @@ def _statements(module: str) -> list[ast.stmt]:
 
 
 def _definition(value: Any) -> Any:
-    return [node for node in _statements(value.__module__) if getattr(node, "name", "") == value.__name__][-1]
+    # The extension's exception carries the name of the module that shows it.
+    home = "memferry._core" if value is memferry.codec.FrameError else value.__module__
+    return [node for node in _statements(home) if getattr(node, "name", "") == value.__name__][-1]
 
 
 def _class(path: str, value: type, *, is_made: bool) -> Iterator[Entry]:

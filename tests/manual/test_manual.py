@@ -135,7 +135,7 @@ def cpp_blocks(disk):
         includes += re.findall(r"^#include.*", block.code, re.MULTILINE)
         body = re.sub(r"^#include.*", "", block.code, flags=re.MULTILINE)
         functions.append(f'{{"{block}", [] {{\n#line {block.line} "{block.page}"\n{body}}}}},')
-    main = "int main(int, char** words) { return run(words[1], {" + "\n".join(functions) + "}); }"
+    main = "int main(int, char** names) { return run(names[1], {" + "\n".join(functions) + "}); }"
     (disk / "manual.cpp").write_text("\n".join([*includes, main]))
     flags = ["-std=c++20", f"-I{ROOT}/hw/vlink/include", "-Wl,--no-as-needed"]
     return build("c++", disk / "manual.cpp", *flags, "-lmemferry_malloc", "-lmemferry_vlink")
@@ -156,6 +156,7 @@ def test_the_commands_that_the_manual_names_take_their_options():
     for page in PAGES:
         spans = re.findall(r"`(memferry [^`]*)`", FENCE.sub("", page.read_text()))
         scripts = "\n".join(block.code for block in blocks_of(page) if block.language == "sh")
+        scripts = re.sub("#.*", "", scripts)
         for line in spans + re.findall(r"(?:^|[ /])(memferry [^#|\n]*)", scripts, re.MULTILINE):
             _, name, *words = shlex.split(line.partition(" -- ")[0])
             if name.startswith("--"):

@@ -39,6 +39,7 @@ TEST(ModelConfig, WhatIsImpossibleIsRefusedByName) {
            {"l1.size = 48 KiB", "l1.size"},
            {"llc.ways = 3", "llc.ways"},
            {"bus.width = 24", "bus.width"},
+           {"os.slice = 1000\nrouter.latency = 500", "os.slice"},
            {"router.producer_entries = 0", "router.producer_entries"},
            {"l1.size = 1 KiB\nlibrary.ring_lines = 17", "library.ring_lines"}}) {
     const std::string& file = text;

@@ -130,6 +130,37 @@ TEST_P(EachQueue, ASlowProducerIsNoDeadlock) {
   EXPECT_NEAR(cycles_of(model, 1, [&] { EXPECT_EQ(numbers.pop(), 7); }), 400'500, 500);
 }
 
+TEST_P(EachQueue, ASecondConsumerIsRefusedWhileTheFirstLives) {
+  vl::Model model(GetParam(), few_cores(2));
+  vl::Channel<int> numbers(model);
+  for (const unsigned core : {0, 1}) model.spawn({.core = core}, [&] { numbers.pop(); });
+  EXPECT_TRUE(fails_with("has its 1 consumers", [&] { model.run(); }));
+}
+
+TEST(ModelQueue, ALongCopyIsNoDeadlock) {
+  vl::Model model("lock-free", few_cores(2).set("router.max_delay", 100));
+  std::vector<std::byte> sent(512 << 10, std::byte{7}), received(sent.size());
+  vl::Queue queue(model, sent.size(), {.capacity = 1});
+  model.spawn({.core = 0}, [&] { queue.push(sent), queue.push(sent), queue.push(sent); });
+  cycles_of(model, 1, [&] { queue.pop(received), queue.pop(received), queue.pop(received); });
+  EXPECT_EQ(received, sent);
+}
+
+TEST(ModelQueue, ADeadlockNamesTheConsumerThatEndedWithMessages) {
+  vl::Model model("spamer-zero-delay", few_cores(3));
+  vl::Channel<int> numbers(model, {.consumers = 2});
+  model.spawn({.core = 0}, [&] {
+    for (int number = 0; number < 40; ++number) numbers.push(number);
+    numbers.close();
+  });
+  model.spawn({.name = "hasty", .core = 1}, [&] { numbers.pop(), vl::spend(5000); });
+  model.spawn({.core = 2}, [&] {
+    while (numbers.pop()) {
+    }
+  });
+  EXPECT_TRUE(fails_with("\"hasty\", which has ended", [&] { model.run(); }));
+}
+
 TEST(ModelQueue, AFailureStopsTheOthersAndTheModelGoesOn) {
   vl::Model model("virtual-link", few_cores(2));
   vl::Channel<int> numbers(model);

@@ -179,6 +179,10 @@ Parameters Parameters::of(const Config& config) {
   if (it.library.ring_lines * kLineBytes > it.l1.size) {
     throw Error::invalid("library.ring_lines must fit in l1.size, since only a cached line can be filled");
   }
+  if (it.os.slice < 500 + 8 * it.router_latency) {
+    throw Error::invalid(
+        "os.slice must be at least 500 plus 8 times router.latency, or no line would arrive within it");
+  }
   if (it.noise.preempt != 0 && it.noise.preempt < 8) {
     throw Error::invalid("noise.preempt must be 0 or at least 8, or no push would follow its select");
   }

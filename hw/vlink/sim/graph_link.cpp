@@ -35,7 +35,8 @@ class ModelLink final : public Link {
             QueueOptions{.name = "core " + std::to_string(request.producer_core) + " to " +
                                  std::to_string(request.consumer_core),
                          .capacity = request.capacity,
-                         .backlog = request.capacity}))) {
+                         .backlog = request.capacity},
+            true))) {
     if (request.type.plain) return;
     objects_ = Allocator::standard().make_link(request);
     stand_in_.resize(request.type.size);

@@ -52,10 +52,12 @@ class InUse {
 
 }  // namespace
 
-MessageQueue::MessageQueue(std::shared_ptr<Chip> chip, std::size_t message_bytes, QueueOptions options)
+MessageQueue::MessageQueue(std::shared_ptr<Chip> chip, std::size_t message_bytes, QueueOptions options,
+                           bool ends_move)
     : chip_(std::move(chip)),
       message_bytes_(message_bytes),
       options_(checked_options(message_bytes, std::move(options))),
+      ends_move_(ends_move),
       by_pointer_(goes_by_pointer(message_bytes, chip_->kind.largest_unit, options_)),
       unit_(by_pointer_ ? kPointerBytes : std::min(message_bytes, chip_->kind.largest_unit)),
       units_(by_pointer_ ? 1 : (message_bytes + unit_ - 1) / unit_),
@@ -65,6 +67,10 @@ MessageQueue::MessageQueue(std::shared_ptr<Chip> chip, std::size_t message_bytes
       reason_for_room_(
           [this] { return "room in " + in_quotes(options_.name) + " from " + names_of(Access::fetch); }),
       reason_for_message_([this] {
+        if (closed_ == options_.producers) {
+          return "the end of " + in_quotes(options_.name) + ", whose last messages are with " +
+                 names_of(Access::fetch);
+        }
         return "a message on " + in_quotes(options_.name) + " from " + names_of(Access::push);
       }) {}
 
@@ -88,7 +94,8 @@ MessageQueue::End& MessageQueue::end_of(Thread& self, Access access) {
   std::deque<End>& ends = pushes ? producers_ : consumers_;
   const unsigned most = pushes ? options_.producers : options_.consumers;
   for (End& end : ends) {
-    if (end.thread == &self || most == 1) return end.thread = &self, end;
+    const bool takes_over = most == 1 && (ends_move_ || end.thread->has_ended != 0);
+    if (end.thread == &self || takes_over) return end.thread = &self, end;
   }
   if (ends.size() == most) {
     throw Error::invalid(in_quotes(options_.name) + " has its " + std::to_string(most) +

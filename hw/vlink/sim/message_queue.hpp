@@ -11,7 +11,9 @@ namespace memferry::vlink::sim {
 /// Its members are as in Queue, and need a thread of the model. Hold it by a shared_ptr.
 class MessageQueue : public std::enable_shared_from_this<MessageQueue> {
  public:
-  MessageQueue(std::shared_ptr<Chip> chip, std::size_t message_bytes, QueueOptions options);
+  /// With `ends_move`, its one producer and one consumer are whichever threads call.
+  MessageQueue(std::shared_ptr<Chip> chip, std::size_t message_bytes, QueueOptions options,
+               bool ends_move = false);
   MessageQueue(const MessageQueue&) = delete;
   ~MessageQueue() { chip_->cores.publish_stores(); }
 
@@ -69,7 +71,7 @@ class MessageQueue : public std::enable_shared_from_this<MessageQueue> {
   const std::shared_ptr<Chip> chip_;
   const std::size_t message_bytes_;
   const QueueOptions options_;
-  const bool by_pointer_;
+  const bool ends_move_, by_pointer_;
   const std::size_t unit_, units_;  // In a message.
   const std::size_t backlog_units_;
   const std::unique_ptr<Transport> transport_;

@@ -12,6 +12,9 @@ namespace {
 
 constexpr std::size_t kStackBytes = MiB;
 
+// A queue copies a message within a wait, and a long copy must not pass for a deadlock.
+constexpr std::uint64_t kLongCopyLines = 16;
+
 thread_local std::uint64_t blocks_run = 0;
 thread_local bool unclocked = false;
 
@@ -125,6 +128,7 @@ void Thread::load(Address at, std::uint64_t bytes) {
     }
     ready = std::max(ready, obtain(line, false));
     if (line == first) watch(line);
+    if (line - first >= kLongCopyLines) chip.cores.note_progress();
   }
   time = std::max(time, ready);
 }
@@ -139,7 +143,11 @@ const void* Thread::locate_word(Address at, const void* word) {
 }
 
 void Thread::store(Address at, std::uint64_t bytes) {
-  for (LineNumber line = at / kLineBytes; line * kLineBytes < at + bytes; ++line) issue({line});
+  const LineNumber first = at / kLineBytes;
+  for (LineNumber line = first; line * kLineBytes < at + bytes; ++line) {
+    issue({line});
+    if (line - first >= kLongCopyLines) chip.cores.note_progress();
+  }
 }
 
 void Thread::issue(const LoadStoreUnit::Store& store) {

@@ -53,20 +53,20 @@ class Chain:
         keep = keep and not job.combine
         plan = await self._plan(job)
         pieces = plan.pieces() if keep else None
-        with contextlib.ExitStack() as files:
-            results = Results(plan, files, keep=keep)
-            stage = Stage(self._dispatcher.link, self._run, plan, range(len(plan.parts)), results, pieces)
 
-            def advanced(left: int) -> None:
-                self._run.progress = (number + 1 - left / len(plan.parts)) / stages
+        def advanced(left: int) -> None:
+            self._run.progress = (number + 1 - left / len(plan.parts)) / stages
 
-            stage.advanced = advanced
-            try:
+        try:
+            with contextlib.ExitStack() as files:
+                results = Results(plan, files, keep=keep)
+                stage = Stage(self._dispatcher.link, self._run, plan, range(len(plan.parts)), results, pieces)
+                stage.advanced = advanced
                 await self._dispatcher.execute(stage)
-            except BaseException:
-                plan.pieces().release()
-                raise
-        outcome = await off_the_loop(results.outcome)
+            outcome = await off_the_loop(results.outcome)
+        except BaseException:
+            plan.pieces().release()
+            raise
         if keep and type(outcome) is tuple:
             return tuple(map(self._held, outcome))
         return self._held(outcome)

@@ -130,12 +130,13 @@ def checked_address(address: str, security: Security) -> str:
 
 
 class _QuietWorker(Worker):  # type: ignore[misc]
-    """Logs no traceback for a heartbeat that finds the scheduler gone, since it ends just afterwards."""
+    """Logs no traceback when it finds the scheduler gone, or its own queue closed: both mean that it ends."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         logging.getLogger("distributed.worker").addFilter(
             lambda record: not (record.funcName == "heartbeat" and isinstance(sys.exception(), OSError))
         )
+        logging.getLogger("distributed.nanny").addFilter(lambda record: record.funcName != "watch_stop_q")
         super().__init__(*arguments, **options)
 
 

@@ -256,9 +256,12 @@ class Stage:
     async def _put(self, source: object, device: Device) -> Future:
         place = None if device.place == HOST or self._works_in_place(device) else device.place
         async with self._link.sends if self._sends_own_arrays else contextlib.nullcontext():
-            return await asyncio.wrap_future(
-                self._link.transfers.start_put(source, device.worker, place, self.plan.codec)
-            )
+            putting = self._link.transfers.start_put(source, device.worker, place, self.plan.codec)
+            try:
+                return await asyncio.wrap_future(putting)
+            except asyncio.CancelledError:
+                putting.add_done_callback(_drop)  # It may have arrived all the same.
+                raise
 
     def _works_in_place(self, device: Device) -> bool:
         """An OpenCL CPU needs no upload, unless it is to decode 842 itself."""
@@ -303,7 +306,7 @@ class Stage:
         )
 
 
-def _drop(sending: asyncio.Task[Future]) -> None:
+def _drop(sending: asyncio.Task[Future] | concurrent.futures.Future[Future]) -> None:
     """Stop a transfer, or free what it has put on its worker. An error's traceback may hold on to that."""
     if not sending.cancel() and not sending.cancelled() and not sending.exception():
         sending.result().release()

@@ -66,6 +66,8 @@ class Queue {
 template <class T>
 class Channel : private Queue {
   static_assert(std::is_trivially_copyable_v<T>, "a message travels as its bytes");
+  static_assert(sizeof(T) <= 128 << 10,
+                "a modelled thread's stack has 1 MiB; use a Queue for larger messages");
 
  public:
   explicit Channel(Model& model, const QueueOptions& options = {}) : Queue(model, sizeof(T), options) {}

@@ -1,7 +1,8 @@
 /// Virtual-Link as a program sees it: queues opened by name, and the instructions that move lines through
 /// them. Only a thread of a Model may call these. channel.hpp is the library on top.
 ///
-///     producer: line.write(bytes);  do vl_select(line); while (vl_push(out) != Status::done);
+///     producer: line.write(bytes);
+///               wait_until("room", [&] { return vl_select(line), vl_push(out) == Status::done; });
 ///     consumer: wait_until("a line", [&] {
 ///                 if (line.read(into) != 0) return true;
 ///                 if (!vl_select(line) && line.is_empty()) vl_fetch(in);
