@@ -124,7 +124,7 @@ vl::Config like_this_machine(const Sample& measured) {
   config.set("bus.latency", path / 4).set("llc.latency", path - path / 4 * 3);
   config.set("llc.migrates", measured.migrates ? 1 : 0);
   config.set("core.pause", cycles(measured.pause)).set("core.atomic", cycles(measured.atomic));
-  config.set("l1.size", "512 KiB").set("l1.ways", 8).set("core.stores", 64);
+  config.set("l1.size", "512 KiB").set("l1.ways", 8).set("l1.next_line", 1).set("core.stores", 64);
   config.set("core.misses", std::clamp(std::lround(measured.transfer / measured.overlapped), 1L, 256L));
   return config;
 }

@@ -78,6 +78,15 @@ TEST(ModelMemory, AWrittenLineMigratesOnlyIfSetTo) {
   }
 }
 
+TEST(ModelMemory, AMissBringsTheNextLineOnlyIfSetTo) {
+  for (const unsigned next_line : {0, 1}) {
+    vl::Model model("locked", few_cores(2).set("l1.next_line", next_line));
+    const std::vector<char> data(128);
+    cycles_of(model, 0, [&] { vl::reads(data, 0), vl::spend(500); });
+    EXPECT_EQ(cycles_of(model, 0, [&] { vl::reads(data, 64); }) == 1, next_line == 1);
+  }
+}
+
 TEST(ModelMemory, OnlyWhatOutgrowsTheCachesGoesToDramAgain) {
   for (const std::size_t lines : {512, 4096}) {
     vl::Model model("locked", few_cores(2).set("dram.line", 50));

@@ -39,6 +39,7 @@ vl::Stats disturbed_run(std::string_view kind, unsigned seed) {
   config.set("router.speculation_entries", pick({1, 64, 64})).set("router.latency", pick({0, 14, 40}));
   config.set("library.ring_lines", pick({1, 3})).set("library.fetch_ahead", pick({0, 1}));
   config.set("llc.migrates", pick({0, 1})).set("core.stores", pick({1, 16})).set("core.misses", pick({1, 8}));
+  config.set("l1.next_line", seed % 2);
   vl::Model model(kind, config);
   const vl::QueueOptions options{.producers = pick({1, 1, 3}),
                                  .consumers = pick({1, 1, 4}),

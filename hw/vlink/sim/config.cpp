@@ -28,6 +28,7 @@ void for_each_setting(Parameters& it, Visit visit) {
   visit("llc.size", it.llc.size, KiB, 256 * MiB);
   visit("llc.ways", it.llc.ways, 1, 64);
   visit("llc.latency", it.llc.latency, 0, kLongestLatency);
+  visit("l1.next_line", it.fetches_next_line, 0, 1);
   visit("llc.migrates", it.llc_migrates, 0, 1);
   visit("dram.size", it.dram.size, MiB, 1024 * GiB);
   visit("dram.latency", it.dram.latency, 0, kLongestLatency);

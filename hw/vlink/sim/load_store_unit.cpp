@@ -19,7 +19,7 @@ LoadStoreUnit::LoadStoreUnit(unsigned core, const Parameters& parameters, Memory
       timeline_(timeline),
       miss_ends_(parameters.core.misses) {}
 
-Cycle LoadStoreUnit::request(LineNumber line, bool to_write) {
+Cycle LoadStoreUnit::request(LineNumber line, bool to_write, bool is_guess) {
   const Cycle now = timeline_.now;
   complete_due_misses();
   if (memory_.holds(core_, line, to_write)) return now;
@@ -33,12 +33,13 @@ Cycle LoadStoreUnit::request(LineNumber line, bool to_write) {
   Cycle& end = miss_ends_[std::exchange(oldest_miss_, (oldest_miss_ + 1) % miss_ends_.size())];
   if (due <= now) {
     end = memory_.fill(core_, line, to_write, looked_up);
-    return now;
+  } else {
+    end = due + parameters_.l1.latency + parameters_.bus.latency;
+    misses_.push_back({line, to_write, looked_up, due});
+    timeline_.plan(*this, due);
   }
-  end = due + parameters_.l1.latency + parameters_.bus.latency;
-  misses_.push_back({line, to_write, looked_up, due});
-  timeline_.plan(*this, due);
-  return due;
+  if (parameters_.fetches_next_line != 0 && !is_guess) request(line + 1, to_write, true);
+  return std::max(due, now);
 }
 
 void LoadStoreUnit::complete_due_misses() {

@@ -24,7 +24,7 @@ class LoadStoreUnit final : public Actor {
   // These act at the timeline's `now`.
 
   /// Asks for a line. Returns `now` if the core has it or it is on its way, and else when to ask again.
-  Cycle request(LineNumber line, bool to_write);
+  Cycle request(LineNumber line, bool to_write, bool is_guess = false);
   [[nodiscard]] Cycle has_room_for_miss_at() const noexcept { return miss_ends_[oldest_miss_]; }
 
   void store(const Store& store);

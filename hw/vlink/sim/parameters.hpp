@@ -21,7 +21,7 @@ struct Parameters {
 
   std::uint64_t cores, megahertz;
   Level l1, llc;
-  std::uint64_t llc_migrates;
+  std::uint64_t fetches_next_line, llc_migrates;
   struct {
     std::uint64_t size, latency, line;
   } dram;

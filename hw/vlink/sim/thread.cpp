@@ -165,7 +165,11 @@ void Thread::wait_for_stores(std::size_t left) {
 
 void Thread::prefetch(Address at, bool to_write) {
   sync();
-  unit_.request(at / kLineBytes, to_write);
+  // As on x86, it waits for room among the misses, and is not dropped.
+  while (!chip.memory.holds(core, at / kLineBytes, to_write) && unit_.has_room_for_miss_at() > time) {
+    wait_until(unit_.has_room_for_miss_at());
+  }
+  unit_.request(at / kLineBytes, to_write, true);
   ++time;
 }
 
