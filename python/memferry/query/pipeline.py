@@ -89,11 +89,13 @@ class _Pipeline:
         self._expansion: float | None = None  # Decoded bytes for each one fetched, as last seen.
 
     def next_unit(self) -> Iterable[pa.RecordBatch] | None:
+        # Before more is started, or the newest would never be found done, nor the disk idle.
+        if self._window and self._lookahead:
+            self._lookahead.observe(self._window[0].done(), self._window[-1].done())
         self._fill()
-        if not self._window or self._lookahead is None:
+        if not self._window:
             return None
         oldest = self._window[0]
-        self._lookahead.observe(oldest.done(), self._window[-1].done())
         batches = oldest.work.result() if oldest.work else _fetched(oldest.job, oldest.fetch)
         self._allowance.give_back(self._window.popleft().cost)
         unit = oldest.job.unit
