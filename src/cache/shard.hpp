@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "base/brief_mutex.hpp"
 #include "cache/eviction.hpp"
 #include "cache/lookaside.hpp"
 #include "cache/pacer.hpp"
@@ -111,7 +112,7 @@ class Shard : public std::enable_shared_from_this<Shard> {
   const std::shared_ptr<Commons> commons_;
   std::atomic<std::uint64_t> held_{0}, false_hits_{0}, no_room_{0}, late_{0};
 
-  std::mutex mutex_;  // Guards the rest.
+  BriefMutex mutex_;  // Guards the rest.
   RangeIndex<Block*> index_;
   Eviction eviction_;
   std::deque<References::Table> reference_tables_;

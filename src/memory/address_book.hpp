@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/brief_mutex.hpp"
 #include "base/fork_gate.hpp"
 #include "memferry/memory/buffer.hpp"
 
@@ -37,9 +38,11 @@ class AddressBook {
 
   void add(const std::byte* data, const Region& region, Whereabouts* whereabouts = nullptr) {
     const std::lock_guard lock(mutex_);
+    auto next = std::next(
+        buffers_.insert_or_assign(data, Known{region.borrow(0, region.size), region.owner, whereabouts})
+            .first);
     // Whatever began within these addresses is dead, and would hide the new buffer.
-    buffers_.erase(buffers_.upper_bound(data), buffers_.lower_bound(data + region.size));
-    buffers_[data] = {region.borrow(0, region.size), region.owner, whereabouts};
+    while (next != buffers_.end() && next->first < data + region.size) next = buffers_.erase(next);
     if (buffers_.size() < sweep_at_) return;
     std::erase_if(buffers_, [](const auto& buffer) { return buffer.second.owner.expired(); });
     sweep_at_ = 2 * buffers_.size() + kLeastSweep;
@@ -98,7 +101,7 @@ class AddressBook {
   };
 
   std::atomic<bool> any_migrated_{false};
-  std::mutex mutex_;  // Guards the rest.
+  BriefMutex mutex_;  // Guards the rest.
   std::map<const std::byte*, Known> buffers_;
   std::size_t sweep_at_ = kLeastSweep;
 };

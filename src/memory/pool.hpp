@@ -4,6 +4,7 @@
 #include <mutex>
 #include <span>
 
+#include "base/brief_mutex.hpp"
 #include "memferry/base/size.hpp"
 #include "memferry/topology/place.hpp"
 #include "memory/huge_page_cutter.hpp"
@@ -38,7 +39,7 @@ class PagePool {
   void shrink_to(std::uint64_t idle_bytes) noexcept;
   void free(const Block& idle) noexcept;
 
-  std::mutex mutex_;        // Guards the rest.
+  BriefMutex mutex_;        // Guards the rest.
   std::deque<Block> idle_;  // Oldest first.
   HugePageCutter cutter_;
   std::uint64_t idle_bytes_ = 0;
