@@ -303,6 +303,17 @@ def test_ctrl_c_ends_a_query(large):
     assert run_python(code, large) == "still works"
 
 
+def test_many_small_files_give_every_row_in_order(folder):
+    for number in range(70):
+        rows = 0 if number % 9 == 4 else 200_000 if number == 30 else 100
+        write_arrow(folder / f"{number:02}.arrow", pa.table({"a": pa.array([number] * rows, pa.int64())}))
+    paths = sorted(folder.iterdir())
+    expected = pa.concat_tables(pa.ipc.open_file(path).read_all() for path in paths)
+    assert mf.sql("from t", {"t": folder}) == expected
+    evict(paths)
+    assert mf.sql("from t", {"t": folder}) == expected
+
+
 @pytest.mark.whole_process
 @pytest.mark.parametrize("name", ["a.arrow", "a.parquet"])
 def test_a_full_disk_during_output_is_an_error(large, folder, name):

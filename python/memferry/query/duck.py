@@ -100,7 +100,7 @@ def opened(
         raise ValueError("the query holds a NUL character")
     total = None if budget is None else to_bytes(budget, "budget")
     ours = DEFAULT_BUDGET if total is None else min(DEFAULT_BUDGET, total // 4)
-    allowance = Allowance(ours, on_read)
+    allowance = Allowance(ours, on_read, bursts=True)
     with Lease() as lease:
         references = find_references(lease.connection, query)
         lease.reusable = references.names is not None

@@ -22,6 +22,10 @@ _LARGEST_UNIT = 32 << 20
 # Threads beyond one a core, since some wait for the disk.
 _WAITING_THREADS = 4
 
+# Units up to this size may be made in a burst, of at most so many.
+_SMALL_UNIT = 1 << 20
+_LONGEST_BURST = 16
+
 
 @dataclasses.dataclass
 class Job:
@@ -36,9 +40,17 @@ class Job:
 class Allowance:
     """The memory that the scans of one query share. Each scan may always hold one unit."""
 
-    def __init__(self, budget: int = DEFAULT_BUDGET, on_read: Callable[[int], None] | None = None) -> None:
+    def __init__(
+        self,
+        budget: int = DEFAULT_BUDGET,
+        on_read: Callable[[int], None] | None = None,
+        *,
+        bursts: bool = False,
+    ) -> None:
+        """With `bursts`, several small units are made at a time, in the room of a large one."""
         # Each of the engine's threads holds a unit too, and half the budget is left for those.
         self.largest_unit = max(1, min(_LARGEST_UNIT, budget // 2 // (_core.machine().threads + 1)))
+        self.longest_burst = min(_LONGEST_BURST, self.largest_unit // _SMALL_UNIT) if bursts else 0
         self.total = budget // 2
         self.on_read = on_read
         self._held = 0
@@ -70,7 +82,7 @@ def run(jobs: Iterable[Job], allowance: Allowance) -> Iterator[pa.RecordBatch]:
     """Give the batches of `jobs` in order. Closing the iterator stops the reading."""
     pipeline = _Pipeline(iter(jobs), allowance)
     try:
-        while (batches := pipeline.next_unit()) is not None:
+        while (batches := pipeline.next_burst()) is not None:
             yield from batches
             del batches  # Before the next unit takes its memory.
     finally:
@@ -87,8 +99,20 @@ class _Pipeline:
         self._threads = _core.machine().threads
         self._workers = ThreadPoolExecutor(self._threads + _WAITING_THREADS, "memferry decode")
         self._expansion: float | None = None  # Decoded bytes for each one fetched, as last seen.
+        self._burst = 0  # It grows, so that a LIMIT reads little.
 
-    def next_unit(self) -> Iterable[pa.RecordBatch] | None:
+    def next_burst(self) -> Iterable[pa.RecordBatch] | None:
+        """Python runs several times as fast when the engine does not empty the CPU's caches between units."""
+        self._burst = min(2 * self._burst or 1, self._allowance.longest_burst)
+        batches: list[pa.RecordBatch] = []
+        for _ in range(self._burst):
+            unit = self._window[0].job.unit if self._window else None
+            if unit is None or unit.decoded_size != 0 or unit.stored_size > _SMALL_UNIT:
+                break
+            batches += self._next_unit() or ()
+        return batches or self._next_unit()
+
+    def _next_unit(self) -> Iterable[pa.RecordBatch] | None:
         # Before more is started, or the newest would never be found done, nor the disk idle.
         if self._window and self._lookahead:
             self._lookahead.observe(self._window[0].done(), self._window[-1].done())
