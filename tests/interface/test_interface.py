@@ -82,3 +82,20 @@ def test_a_change_to_a_header_breaks_a_promise_unless_it_only_adds(folder):
         ("public:", "public: virtual void more() = 0;", True),
     ]:
         assert bool(broken(promised, entries_of(header.replace(old, new)))) == breaks, new
+
+
+def test_the_reference_has_every_name_with_its_arguments():
+    page = (ROOT / "docs/api.md").read_text()
+    shown = page.replace(", ...)", ") and **").replace("chunk_size='64KiB'", "chunk_size=CHUNK_SIZE")
+    lines = (HERE / "python.txt").read_text().splitlines()
+    classes = [line.split()[1] for line in lines if line.startswith("class mf.")]
+    calls = [
+        line
+        for line in lines
+        if line.startswith("mf.") and line.split("(")[0].rpartition(".")[0] not in classes
+    ]
+    headers = [
+        line[10:-1] for line in (HERE / "cpp.txt").read_text().splitlines() if line.startswith("#include")
+    ]
+    assert len(calls) > 40
+    assert [name for name in (*classes, *calls, *headers) if name not in shown] == []
