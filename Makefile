@@ -12,6 +12,9 @@ export CCACHE_BASEDIR := $(CURDIR)
 SOURCES := $(shell find include src bindings bench python cmake hw -name __pycache__ -prune -o -print) \
            CMakeLists.txt pyproject.toml
 
+# Or make would build the folder bench/vlink from bench/vlink.cpp.
+.SUFFIXES:
+
 .PHONY: setup run tools test test-gpu test-install test-portable soak wheel sanitized-builds sanitize lint format clean
 
 setup: .venv/installed
