@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -122,6 +123,18 @@ def test_a_cold_file_bypasses_the_page_cache_even_if_the_copy_must_wait(queue, f
     with gate(queue):
         mf.copy(theirs, np.memmap(path, "i4", "r"))
     assert np.array_equal(theirs.get(), array) and resident_bytes(path) == 0
+
+
+def test_a_copy_lets_go_of_an_array_without_the_cycle_collector(queue):
+    array = cl_array.zeros(queue, 1000, "i4")
+    alive = weakref.ref(array)
+    gc.disable()
+    try:
+        mf.copy(np.empty(1000, "i4"), array).wait()
+        del array
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_between_devices_arrays_and_overlapping_views(any_queue):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -101,7 +102,7 @@ def _by_dlpack(array: object) -> End:
         lambda at, size: _core.cuda_region(first + at, size, lent.capsule),
     )
     end.region.writable = lent.writable is not False
-    end.earlier_work = lambda: _core.queued_work(end.region, LEGACY_STREAM)
+    end.earlier_work = functools.partial(_core.queued_work, end.region, LEGACY_STREAM)
     return end
 
 
@@ -124,7 +125,7 @@ def _by_cuda_interface(array: object, interface: dict[str, Any]) -> End:
     )
     end.region.writable = not read_only
     if stream is not None:
-        end.earlier_work = lambda: _core.queued_work(end.region, stream)
+        end.earlier_work = functools.partial(_core.queued_work, end.region, stream)
         # The protocol forbids that stream to run ahead of the consumer.
         end.hold_later_work = wait_quietly
     return end
@@ -144,6 +145,7 @@ def _of_pyopencl(array: Any) -> End:
     )
     # The copy takes its turn on a queue of its own, so that the array's can go on with other work.
     side: Any = None
+    region = end.region  # A closure over `end` would be a cycle, which would keep the device's memory.
 
     def earlier_work() -> Ticket:
         nonlocal side
@@ -153,10 +155,10 @@ def _of_pyopencl(array: Any) -> End:
             events.append(cl.enqueue_marker(array.queue))
             array.queue.flush()
         cl.enqueue_barrier(side, wait_for=events)
-        return _core.queued_work(end.region, side.int_ptr)
+        return _core.queued_work(region, side.int_ptr)
 
     def hold_later_work(ticket: Ticket) -> None:
-        _core.queue_after(end.region, side.int_ptr, ticket)
+        _core.queue_after(region, side.int_ptr, ticket)
         array.add_event(cl.enqueue_marker(side))
         side.flush()
 

@@ -2,12 +2,25 @@
 // CuPy.
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <cstdlib>
 
 #include "move/cuda/api.hpp"
 
 namespace memferry::device::cuda {
 namespace {
+
+// NVRTC opens its built-in functions by a bare name, and does not look in its own folder.
+void* with_builtins(void* library) {
+  const auto version = reinterpret_cast<int (*)(int*, int*)>(find_symbol(library, "nvrtcVersion"));
+  std::array<char, PATH_MAX> folder{};
+  int major = 0, minor = 0;
+  if (version(&major, &minor) == 0 && dlinfo(library, RTLD_DI_ORIGIN, folder.data()) == 0) {
+    const std::string name = "/libnvrtc-builtins.so." + std::to_string(major) + "." + std::to_string(minor);
+    dlopen((folder.data() + name).c_str(), RTLD_NOW | RTLD_LOCAL);
+  }
+  return library;
+}
 
 // A cubin loads only in a driver of at least its compiler's major version.
 void* open_nvrtc() {
@@ -20,7 +33,8 @@ void* open_nvrtc() {
     for (int major = version / 1000; major >= 11; --major) {
       for (const std::string& folder : folders) {
         const std::string path = folder + "libnvrtc.so." + (major == 11 ? "11.2" : std::to_string(major));
-        if (void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | loaded_only)) return library;
+        if (void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | loaded_only))
+          return with_builtins(library);
       }
     }
   }

@@ -95,13 +95,15 @@ class OpenclContext final : public Context {
   void hold_until(DeviceQueue queue, const Ticket& ticket) override {
     cl_command_queue held = checked(queue);
     if (ticket.done()) return;
+    const auto kept = retain(queue);
     cl_int code = CL_SUCCESS;
     const auto gate = owned(cl().clCreateUserEvent(context_.get(), &code), cl().clReleaseEvent);
     check(code, "make an OpenCL event");
     cl_event event = gate.get();
     code = cl().clEnqueueBarrierWithWaitList(held, 1, &event, nullptr);
     // An event that failed could take the program's whole context with it.
-    ticket.on_done([gate](const Result&) { cl().clSetUserEventStatus(gate.get(), CL_COMPLETE); });
+    // The queue must outlive the gate, since AMD's driver waits for a queue as it releases it.
+    ticket.on_done([gate, kept](const Result&) { cl().clSetUserEventStatus(gate.get(), CL_COMPLETE); });
     check(code, "make an OpenCL queue wait");
   }
 
