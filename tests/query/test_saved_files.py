@@ -6,6 +6,7 @@ import gzip
 import duckdb
 import pandas as pd
 import polars as pl
+import pyarrow.compute as pc
 import pytest
 
 import memferry as mf
@@ -81,6 +82,56 @@ def test_what_the_manual_says_of_guessed_types(folder):
     assert mf.sql(f"select sum(a)::int as n from read_csv('{folder}/t.csv', nullstr = 'NA')")[
         "n"
     ].to_pylist() == [2]
+
+
+@READERS
+def test_the_header_of_pandas_above_text_is_no_row(folder, read):
+    pd.DataFrame({"carrier": ["AA", "UA"], "name": ["American", "United"]}).to_csv(folder / "t.csv")
+    assert read(folder / "t.csv")["name"].to_pylist() == ["American", "United"]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_a_later_files_fractions_are_not_rounded(folder, suffix):
+    for name, values in (("1", [10, 20]), ("2", [30.5, 1])):
+        getattr(pd.DataFrame({"b": values}), f"to_{suffix}")(folder / f"{name}.{suffix}")
+    assert mf.sql("select b from t", {"t": folder})["b"].to_pylist() == [10, 20, 30.5, 1]
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [pc.field("n") == 2, pc.field("text") == "b", pc.field("text").isin(["b"]), pc.field("kind") == "y"],
+    ids=str,
+)
+@pytest.mark.parametrize("suffix", ["ipc", "parquet"])
+def test_a_filter_takes_the_text_of_polars(folder, condition, suffix):
+    columns = {"n": [1, 2], "text": ["a", "b"], "list": [["a"], ["b"]], "struct": [{"s": "a"}, {"s": "b"}]}
+    frame = pl.DataFrame({**columns, "kind": pl.Series(["x", "y"], dtype=pl.Categorical)})
+    getattr(frame, f"write_{suffix}")(folder / "t")
+    assert mf.scan(folder / "t", filter=condition).read_all().to_pylist() == frame[1:].to_dicts()
+    assert mf.scan(folder / "t", [], filter=condition).read_all().num_rows == 1
+
+
+@pytest.mark.parametrize("name", ["sum.parquet", "sum.arrow"])
+def test_a_sum_of_integers_is_written_exactly(folder, name):
+    mf.sql(f"select sum({2**53 + 1}::bigint) as total, 'x' as other", output=folder / name)
+    assert mf.scan(folder / name).read_all().to_pylist() == [{"total": 2**53 + 1, "other": "x"}]
+
+
+@READERS
+def test_a_fraction_after_the_sample_is_not_rounded(folder, read):
+    (folder / "t.csv").write_text('a,"it\'s"\n' + "1,2\n" * 50_000 + "1,30.0\n")
+    assert read(folder / "t.csv")["it's"][-1].as_py() == 30
+    with open(folder / "t.csv", "a") as file:
+        file.write("1,30.5\n")
+    with pytest.raises((ValueError, OSError), match="whole numbers but later has 30.5"):
+        read(folder / "t.csv")
+    (folder / "t.jsonl").write_text('{"b":2}\n' * 50_000 + '{"b":30.5}\n')
+    assert read(folder / "t.jsonl")["b"][-1].as_py() == 30.5
+
+
+def test_a_path_is_not_taken_for_the_tables():
+    with pytest.raises(TypeError, match="maps names to sources"):
+        mf.sql("from t", "t.arrow")
 
 
 def test_a_database_is_named_as_one(folder):

@@ -149,8 +149,14 @@ def has_own_reader(table: FileTable) -> bool:
     return table.is_text or (table.format is Format.PARQUET and table.access.cache is None)
 
 
-def own_reader(table: FileTable) -> str:
+def own_reader(table: FileTable, *options: str) -> str:
     """Return the call of DuckDB's own reader for a table of Parquet or text."""
     # DuckDB's patterns have no way to spell a backslash, but one that matches nothing is taken as a path.
     paths = ", ".join(literal(path if "\\" in path else glob.escape(path)) for path in table.files)
-    return f"{_READERS[table.format]}([{paths}]{', hive_partitioning = false' if table.is_one_file else ''})"
+    arguments = [f"[{paths}]", *options]
+    if table.is_one_file:
+        arguments.append("hive_partitioning = false")
+    if table.format is Format.PARQUET and len(table.files) > 1:
+        # Otherwise the first file's types hold, and a later file's fractions are rounded without a word.
+        arguments.append("union_by_name = true")
+    return f"{_READERS[table.format]}({', '.join(arguments)})"

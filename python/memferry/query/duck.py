@@ -96,6 +96,8 @@ def opened(
 
     For a plan, every table but text is a source, and its columns' names in the plan say which.
     """
+    if not isinstance(tables, Mapping | None):
+        raise TypeError(f'tables maps names to sources, as in {{"t": "file.arrow"}}, not {tables!r:.60}')
     if "\0" in query:
         raise ValueError("the query holds a NUL character")
     total = None if budget is None else to_bytes(budget, "budget")
@@ -155,7 +157,9 @@ def _named(tables: Tables, mentioned: list[str] | None, paths: list[str]) -> dic
 def _create_view(session: Session, name: str, allowance: Allowance, *, joins: bool) -> None:
     connection, table = session.connection, session.tables[name]
     for_plan = table.access.plan_only
-    if table.is_text or (has_own_reader(table) and not for_plan):
+    if table.is_text:
+        rows = text.rows_of(table, connection)
+    elif has_own_reader(table) and not for_plan:
         rows = own_reader(table)
     else:
         prefix = f"{len(session.sources)}:" if for_plan else ""
@@ -167,8 +171,3 @@ def _create_view(session: Session, name: str, allowance: Allowance, *, joins: bo
         if for_plan:
             rows = rf"(select columns('(?s)^\d+:(.*)$') as '\1' from {rows})"
     connection.execute(f"create temporary view {identifier(name)} as from {rows}")
-    if table.format is Format.CSV:
-        # From the catalog, since to bind the view would sample the file again.
-        first = "select column_name from duckdb_columns() where database_name = 'temp' and table_name = ?"
-        for (column,) in connection.execute(f"{first} and column_index = 1", [name]).fetchall():
-            text.check_was_split(table, column)

@@ -55,6 +55,8 @@ def write(
             raise ValueError("the query gives no rows to write")
         if escape_formulas:
             result = _without_formulas(connection, result)
+        if file_format is Format.PARQUET:
+            result = _with_exact_sums(connection, result)
         _write(connection, result, temporary, path, file_format)
 
     with replacing(os.path.expanduser(path)) as temporary:
@@ -70,6 +72,17 @@ def _without_formulas(connection: Connection, result: duckdb.DuckDBPyRelation) -
         columns.append(f"{f'#{position}' if is_number(kind) else text} as {header}")
     connection.register("memferry formulas", result)
     return connection.sql(f'select {", ".join(columns)} from "memferry formulas"')
+
+
+def _with_exact_sums(connection: Connection, result: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
+    """A sum of integers has 128 bits, which DuckDB would write to Parquet as a double."""
+    casts = ["::decimal(38, 0)" if kind.id in ("hugeint", "uhugeint") else "" for kind in result.types]
+    if not any(casts):
+        return result
+    pairs = enumerate(zip(casts, result.columns, strict=True), 1)
+    columns = (f"#{position}{cast} as {identifier(name)}" for position, (cast, name) in pairs)
+    connection.register("memferry sums", result)
+    return connection.sql(f'select {", ".join(columns)} from "memferry sums"')
 
 
 def _write(

@@ -8,19 +8,28 @@ import pyarrow as pa
 from memferry.query.table import FileTable
 from memferry.query.unit import Reader
 
+_PLAIN = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+
 
 class RowFilter:
     def __init__(self, condition: "pa.compute.Expression", schema: pa.Schema, columns: list[int]) -> None:
         """`schema` is the table's, and `columns` are those to give."""
         self._condition, self._schema = condition, schema
-        self._tested = _columns_in(condition, schema)
+        self._tested = _columns_in(condition, _without_views(schema))
         self._kept = list(range(len(columns)))
         self.columns_to_read = columns + [column for column in self._tested if column not in columns]
 
     def apply(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """Give the wanted rows and columns of batches of `columns_to_read`."""
         for batch in batches:
-            yield from pa.Table.from_batches([batch]).filter(self._condition).select(self._kept).to_batches()
+            table = pa.Table.from_batches([batch])
+            plain = _without_views(table.schema)
+            if plain.equals(table.schema):
+                kept = table.filter(self._condition).select(self._kept)
+            else:
+                kept = table.cast(plain).filter(self._condition).select(self._kept)
+                kept = kept.cast(table.select(self._kept).schema) if self._kept else kept
+            yield from kept.to_batches()
 
     def skip_row_groups(self, table: FileTable, reader: Reader) -> bool:
         """Tell a Parquet reader to leave out what its statistics rule out. Return whether there is any."""
@@ -33,6 +42,21 @@ class RowFilter:
         if not isinstance(reader, ParquetReader) or not reader.schema.equals(table.stored_schema):
             return False
         return reader.skip_by_statistics(self._condition, self._schema)
+
+
+def _without_views(schema: pa.Schema) -> pa.Schema:
+    """pyarrow cannot filter string views, which are how Polars saves all text."""
+
+    def plain(kind: pa.DataType) -> pa.DataType:
+        if pa.types.is_dictionary(kind):
+            return pa.dictionary(kind.index_type, plain(kind.value_type), kind.ordered)
+        if pa.types.is_struct(kind):
+            return pa.struct([field.with_type(plain(field.type)) for field in kind])
+        if pa.types.is_large_list(kind):
+            return pa.large_list(kind.value_field.with_type(plain(kind.value_type)))
+        return _PLAIN.get(kind, kind)
+
+    return pa.schema([field.with_type(plain(field.type)) for field in schema])
 
 
 def _columns_in(condition: "pa.compute.Expression", schema: pa.Schema) -> list[int]:
