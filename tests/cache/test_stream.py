@@ -95,7 +95,7 @@ def test_empty_arrays(folder, shape):
     assert [tile.shape for tile in tiles] == ([shape] if shape[0] else [])
 
 
-@pytest.mark.parametrize("choose", [lambda y: y, lambda y: [y], lambda _: [False, True], lambda _: 1])
+@pytest.mark.parametrize("choose", [lambda y: y, lambda y: [y], lambda _: [False, True]])
 def test_arrays_go_in_step_and_only_the_chosen_are_written(folder, choose):
     x = save_cold(folder / "x.npy", np.arange(600_000).reshape(-1, 3))
     y = np.load(save_cold(folder / "y.npy", np.zeros(200_000)), mmap_mode="r+")
@@ -172,6 +172,7 @@ def test_a_budget_of_two_rows_is_enough(folder):
         ({"order": [1, 2, 1], "write_back": True}, "row 1 twice"),
         ({"order": [1], "halo": 1}, "a halo needs slices"),
         ({"write_back": [np.zeros(3)]}, "write_back takes"),
+        ({"write_back": [0]}, "write_back takes"),
     ],
 )
 def test_bad_options_are_named(arguments, words):
@@ -183,13 +184,13 @@ def test_bad_arrays_are_named(folder):
     array = np.zeros(9)
     path = save_cold(folder / "a.npy", array)
     with pytest.raises(ValueError, match="overlap in one file"):
-        mf.stream(path, path, write_back=1)
+        mf.stream(path, path, write_back=[False, True])
     with pytest.raises(ValueError, match="items overlap"):
         mf.stream(np.lib.stride_tricks.sliding_window_view(array, 3, writeable=True), write_back=True)
     with pytest.raises(ValueError, match="have 9 and 8"):
         mf.stream(array, np.zeros(8))
     with pytest.raises(ValueError, match="overlap"):
-        mf.stream(array[1:], array[:-1], write_back=0)
+        mf.stream(array[1:], array[:-1], write_back=[True, False])
     with pytest.raises(ValueError, match="read-only"):
         mf.stream(np.broadcast_to(0, 9), write_back=True)
     with pytest.raises(ValueError, match="no rows"):

@@ -214,6 +214,7 @@ def test_a_damaged_chunk_is_an_error(cluster, folder):
         (lambda: Job(np.add, rows(X, halo=1), rows(X, halo=2)), ValueError, "halos"),
         (lambda: Job(np.add, X, device="tpu"), ValueError, "prefer-gpu"),
         (lambda: Job(np.add, X, device="gpu"), ValueError, "runs on CPUs"),
+        (lambda: Job(lambda x, device="": x, X, device="cpu"), TypeError, "option of Job and a parameter"),
         (lambda: Job(np.add, X, parts=0), ValueError, "at least 1"),
         (lambda: Job(np.add, X, codec="zip"), ValueError, "zip"),
         (lambda: Job(np.add, X.astype(object)), ValueError, "references"),

@@ -40,7 +40,7 @@ def stream(
     budget: bounds the memory of the tiles in flight, the current one and the previous one.
     tile: rows in a tile; by default about 4 MiB of them, or 16 MiB on a device.
     halo: rows more on each side, as they were before this pass; fewer at the ends.
-    write_back: True, or which arrays (themselves, their positions, or a bool for each). Their tiles are
+    write_back: True, or which arrays (themselves, or a bool for each). Their tiles are
         writable until the loop advances, and then their interiors are written to the source.
     order: slices, each a tile, or row numbers, which are gathered into tiles.
     to: the place of the tiles. By default, resident data is used where it lies. With "fast", a tile
@@ -152,6 +152,8 @@ class Stream:
         self.close()
 
     def __del__(self) -> None:
+        if not hasattr(self, "_tiles"):  # Its constructor failed.
+            return
         # Python prints an error raised here, so a failed write is at least not silent.
         self._seal_tiles()
         self._core.close()
@@ -202,13 +204,13 @@ def _which_write_back(sources: Sequence[object], write_back: object) -> list[boo
         return list(map(bool, chosen))
 
     def names(one: object, index: int) -> bool:
-        if isinstance(one, int | str | os.PathLike) and not isinstance(one, bool):
-            return one == index or (not isinstance(sources[index], np.ndarray) and one == sources[index])
+        if isinstance(one, str | os.PathLike):
+            return not isinstance(sources[index], np.ndarray) and one == sources[index]
         return one is sources[index]
 
     matches = [[names(one, index) for index in range(len(sources))] for one in chosen]
     if not all(any(match) for match in matches):
-        raise ValueError("write_back takes True, streamed arrays, their positions, or a bool for each array")
+        raise ValueError("write_back takes True, streamed arrays, or a bool for each array")
     return [any(match[index] for match in matches) for index in range(len(sources))]
 
 

@@ -1,6 +1,7 @@
 """What a job is: a kernel, its arguments, how each is split, and how the results are put together."""
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
@@ -171,6 +172,7 @@ class Job(Splittable):
         self.entry = entry
         self.build_options = build_options
         self._check()
+        self._refuse_ambiguous_options(len(arguments))
 
     @property
     def _is_python(self) -> bool:
@@ -181,6 +183,21 @@ class Job(Splittable):
         return JobResult(self, at_least(0, item, "a result's number"))
 
     __iter__ = None  # Or unpacking a Job would never end.
+
+    def _refuse_ambiguous_options(self, by_position: int) -> None:
+        if not inspect.isfunction(self.kernel):
+            return
+        given = {
+            "device": self.device != "any",
+            "parts": self.parts,
+            "combine": self.combine,
+            "codec": self.codec,
+        }
+        names = [name for name in inspect.signature(self.kernel).parameters if name != "part"]
+        for name in filter(given.get, names[by_position:]):
+            raise TypeError(
+                f"{name} is an option of Job and a parameter of the kernel; give the kernel's by position"
+            )
 
     def _check(self) -> None:
         values = self._arguments.values()

@@ -180,7 +180,7 @@ class Plan:
         ][0]
         if first is None:
             raise ValueError(
-                "the job has nothing to split; give it an array, an out() with a shape, or parts="
+                "the job has nothing to split; give it an array, rows(PATH), an out() with a shape, or parts="
             )
         return first
 

@@ -122,7 +122,8 @@ def _run(experiment: Experiment, settings: Settings) -> list[Row]:
     # A smaller sort would have fewer blocks than workers.
     per_mille = min(max(1, round(settings.scale * (125 if experiment.workload == "bitonic" else 25))), 1000)
     part = dataclasses.asdict(experiment) | {"per_mille": per_mille, "rounds": settings.rounds}
-    part |= {"who": list(experiment.who), "set": list(part.pop("changes"))}
+    part |= {"who": list(experiment.who), "set": list(experiment.changes)}
+    del part["changes"]
     rows = run_program("vlink", [part], machine=settings.model.machine, trace=settings.model.trace)
     return [row if row.who == "hardware" else dataclasses.replace(row, origin="model") for row in rows]
 
