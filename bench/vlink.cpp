@@ -156,7 +156,7 @@ void check_against_hardware(const Experiment& it) {
              {std::pair("line transfer", sample.transfer), std::pair("overlapped line", sample.overlapped),
               std::pair("pause", sample.pause), std::pair("atomic", sample.atomic),
               std::pair("cycle", sample.cycle)}) {
-          bench::print_sample(cores + ", " + what, "hardware", "ns", seconds * 1e9);
+          bench::print_sample((cores + ", ").append(what), "hardware", "ns", seconds * 1e9);
         }
       }
     }

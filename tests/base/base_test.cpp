@@ -114,7 +114,7 @@ TEST(Deadline, ComesFromAnyNumberOfSeconds) {
   const Deadline before = Clock::now();
   EXPECT_GE(deadline_after(1.5), before + 1500ms);
   EXPECT_LT(deadline_after(1.5), before + 1min);
-  const Deadline past = deadline_after(-INFINITY);
+  const Deadline past = deadline_after(-HUGE_VAL);
   EXPECT_TRUE(before <= past && past <= Clock::now());
   EXPECT_EQ(deadline_after(1e300), kNever);
   EXPECT_TRUE(fails(ErrorKind::invalid_argument, "number of seconds", [] { (void)deadline_after(NAN); }));
