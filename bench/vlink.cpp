@@ -148,7 +148,7 @@ void check_against_hardware(const Experiment& it) {
         const double modelled = model.stats().seconds / static_cast<double>(count);
         const std::string cores = it.name + ", " + distance_of(sample);
         const std::string name =
-            cores + (pattern == Pattern::stream ? ", stream, " : ", round trip, ") + queue;
+            (cores + (pattern == Pattern::stream ? ", stream, " : ", round trip, ")).append(queue);
         bench::print_sample(name, "hardware", "ns", sample.queue * 1e9);
         bench::print_sample(name, "model", "ns", modelled * 1e9);
         bench::print_sample(name, "model", "x the hardware's", modelled / sample.queue);
@@ -156,7 +156,7 @@ void check_against_hardware(const Experiment& it) {
              {std::pair("line transfer", sample.transfer), std::pair("overlapped line", sample.overlapped),
               std::pair("pause", sample.pause), std::pair("atomic", sample.atomic),
               std::pair("cycle", sample.cycle)}) {
-          bench::print_sample((cores + ", ").append(what), "hardware", "ns", seconds * 1e9);
+          bench::print_sample(cores + ", " + what, "hardware", "ns", seconds * 1e9);
         }
       }
     }

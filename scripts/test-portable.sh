@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 root=$PWD
 programs=(test_{base,topology,memory,codec,move,cache,tasks,flow,c,malloc})
-not_emulated=$(grep -v '^#' tests/not-emulated.txt | xargs | tr ' ' :)
+not_emulated=$(sed '/^#/d' tests/not-emulated.txt | xargs | tr ' ' :)
 (($#)) || set -- aarch64 nehalem user
 scripts/packages.sh emulated
 # On a disk, since nothing is ever cold in tmpfs.
