@@ -15,6 +15,8 @@ mapfile -t libraries <scripts/libraries.txt
 "${apt[@]}" update
 "${apt[@]}" install --download-only --no-install-recommends -y "${libraries[@]}" libgtest-dev
 
+# The compiler brings these headers, perhaps of another revision.
+rm "$top"/archives/libc6-dev_*.deb
 for package in "$top"/archives/*.deb; do dpkg -x "$package" "$top/unpacking"; done
 # An absolute link would lead to this machine's own files.
 find "$top/unpacking" -type l -lname '/*' -printf '%l\0%p\0' |

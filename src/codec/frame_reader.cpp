@@ -54,13 +54,7 @@ class FrameReader::State {
     std::vector<Decoding> chunks;
     std::size_t size = 0;
     while (left_over_.empty()) {
-      std::optional<Decoding> chunk;
-      try {
-        chunk = next_chunk();
-      } catch (const Error&) {
-        // The next call meets the fault again, after the bytes before it have been handed out.
-        if (chunks.empty()) throw;
-      }
+      std::optional<Decoding> chunk = chunks.empty() ? next_chunk() : next_chunk_unless_damaged();
       if (!chunk) break;
       const std::size_t plain_size = chunk->packing.plain_size;
       if (plain_size <= plain.size() - size) {
@@ -82,6 +76,12 @@ class FrameReader::State {
       decode(framing::piece_of(std::span(chunks), group, per_group), name_);
     });
     return size;
+  }
+
+  // The next call meets the fault again, after the bytes before it have been handed out.
+  // Assigning within the try would not do: GCC 12 for AArch64 then keeps the variable's last value.
+  std::optional<Decoding> next_chunk_unless_damaged() try { return next_chunk(); } catch (const Error&) {
+    return std::nullopt;
   }
 
   // Consumes what comes before the next chunk, and gives that if it has all arrived.

@@ -54,6 +54,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t /*device*/, nvmlMemory_t* memo
 // NOLINTBEGIN(readability-identifier-naming): NVRTC's names.
 extern "C" {
 
+int nvrtcVersion(int* major, int* minor) { return *major = 12, *minor = 0, 0; }
 int nvrtcGetNumSupportedArchs(int* count) { return *count = 1, 0; }
 int nvrtcGetSupportedArchs(int* targets) { return *targets = 90, 0; }
 
