@@ -20,7 +20,7 @@ run() {
   cmake --build "build/$1" -j "$(nproc)" --target "${programs[@]}"
   for program in "${programs[@]}"; do
     echo "== $machine: $program"
-    env -C "$work" HOME="$work" timeout 900 "${@:3}" "$root/build/$1/tests/$program" --gtest_brief=1 \
+    env -C "$work" HOME="$work" timeout -s KILL 300 "${@:3}" "$root/build/$1/tests/$program" --gtest_brief=1 \
       --gtest_filter="-$2" || failed+=("$machine/$program")
   done
 }
@@ -32,7 +32,8 @@ for machine in "$@"; do
       scripts/sysroot.sh
       run aarch64 "$not_emulated" qemu-aarch64 -cpu neoverse-n1 -L "$root/build/sysroot-arm64/root"
       ;;
-    nehalem) run release "$not_emulated" qemu-x86_64 -cpu Nehalem ;;
+    # PoCL's compiler would take minutes.
+    nehalem) run release "$not_emulated" env OCL_ICD_VENDORS=/none qemu-x86_64 -cpu Nehalem ;;
     user)
       # That user must be able to read the checkout.
       launcher=()
