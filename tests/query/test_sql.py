@@ -2,8 +2,10 @@ import concurrent.futures
 import json
 import math
 import os
+import signal
 import subprocess
 import sysconfig
+import threading
 from pathlib import Path
 
 import duckdb
@@ -17,6 +19,7 @@ from tables import every_type, numbers
 
 import memferry as mf
 from memferry.cli.bench.tpch_queries import QUERIES
+from memferry.query.database import Lease
 
 NUMBERS = numbers(2_000_000, "abc")
 
@@ -301,6 +304,12 @@ def test_ctrl_c_ends_a_query(large):
             print(sql("select 'still works'")[0][0])
     """
     assert run_python(code, large) == "still works"
+
+
+def test_a_ctrl_c_that_duckdb_sees_itself_is_a_keyboard_interrupt():
+    with pytest.raises(KeyboardInterrupt), Lease() as lease:
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        lease.connection.execute("select sum(range) from range(1000000000000)").fetchall()
 
 
 def test_many_small_files_give_every_row_in_order(folder):

@@ -201,7 +201,8 @@ def a_query(trial, inputs, rng):
     wanted = inputs.table.filter(inputs.table["a"].to_numpy() < bound).select(["id", "b"])
 
     def check():
-        assert (found := read_table(path)).equals(wanted), f"{sql} gave {len(found)} rows: {found}"
+        found = read_table(path).cast(wanted.schema)  # A column may be marked as having no nulls.
+        assert found.equals(wanted), f"{sql} gave {len(found)} rows: {found}"
 
     return sql, path, check
 
@@ -362,10 +363,15 @@ def graphs(trial, inputs, rng):
 def cluster_jobs(trial, inputs, rng):
     from memferry.cluster import Job, out, rows
 
+    if inputs.cluster is not None:
+        try:
+            inputs.cluster.client.wait_for_workers(2, timeout=30)
+        except TimeoutError:  # Dask's nanny gives up on a worker that dies as it starts.
+            inputs.cluster.close()
+            inputs.cluster = None
     if inputs.cluster is None:
         inputs.cluster = mf.cluster.connect(workers=2, threads_per_worker=1)
     client = inputs.cluster.client
-    client.wait_for_workers(2)
     victim = rng.choice(sorted(client.run(os.getpid).values()))
     path, step = earlier_output(trial, "result.npy"), rng.randrange(1000)
     source = rng.choice([inputs.values, cold(inputs.npy), cold(inputs.frame)])

@@ -113,6 +113,7 @@ async def _to_the_end(work: Callable[[], object]) -> None:
         await asyncio.shield(running)
     finally:
         await asyncio.wait([running])
+        running.exception()  # After a cancel nobody else looks, and asyncio would log it.
 
 
 class _Joined:

@@ -239,7 +239,8 @@ class Writer(io.BufferedIOBase):
         self.close() if kind is None else self._abandon()
 
     def __del__(self) -> None:
-        self._abandon() if self._failed else self.close()
+        if hasattr(self, "_failed"):  # Ctrl-C may have stopped its constructor.
+            self._abandon() if self._failed else self.close()
 
     def _abandon(self) -> None:
         with self._lock:

@@ -89,6 +89,9 @@ class Lease:
             self._database.connection.close()
         if isinstance(error, duckdb.Error):
             raise _as_builtin(error) from None
+        # That is what DuckDB makes of a Ctrl-C that it sees itself.
+        if type(error) is RuntimeError and str(error) == "Query interrupted":
+            raise KeyboardInterrupt from None
 
 
 def interruptibly(connection: Connection, query: Callable[[], _Result]) -> _Result:
