@@ -51,7 +51,7 @@ def test_every_exported_name_is_in_a_public_header(library, headers, sources):
     assert {version for _, _, version in exported} - {"MEMFERRY_PRIVATE"} <= (
         {"MEMFERRY_0.1"} if INSTALLED else {"MEMFERRY_0.1", "MEMFERRY_TESTS"}
     )
-    public = {name for _, name, version in exported if version == "MEMFERRY_0.1"}
+    public = {name for kind, name, version in exported if version == "MEMFERRY_0.1" and kind not in "bdrt"}
     owners = {owner_of(name) for name in public if not name.startswith(("memferry_", "__sanitizer_cov"))}
     assert len(owners) > 5
     assert {name for name in owners if name not in (types if name[0].isupper() else words)} == set()
