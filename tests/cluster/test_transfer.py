@@ -131,6 +131,22 @@ def test_a_dropped_or_cancelled_put_leaves_nothing_on_the_worker(client, transfe
     assert transfers.stats.plain_bytes < 100 * NUMBERS.nbytes
 
 
+def test_a_put_that_is_cancelled_just_after_it_landed_is_freed(client, transfers, workers):
+    landed = transfers.put(NUMBERS, workers[0])
+
+    async def put():
+        watching = asyncio.current_task()
+
+        async def land():
+            watching.cancel()
+            return landed
+
+        await transfers._watched(workers[:1], land())
+
+    transfers._start(put())
+    eventually(lambda: landed.key not in client.who_has(), 10)
+
+
 def test_a_put_that_is_cancelled_as_it_lands_is_freed(client, transfers, workers):
     def hear_late(dask_scheduler):
         async def once(**told):

@@ -211,6 +211,12 @@ class Transfers:
         except CommClosedError as error:
             ends = " and ".join(dict.fromkeys(workers))
             raise WorkerLost(f"a transfer with {ends} broke off: {error}") from error
+        except asyncio.CancelledError:
+            # A put may have ended just now, and the traceback would keep its value on the worker.
+            has_result = task.done() and not task.cancelled() and not task.exception()
+            if has_result and isinstance(landed := task.result(), Future):
+                landed.release()
+            raise
         finally:
             if task.cancel():
                 with contextlib.suppress(Exception, asyncio.CancelledError):
