@@ -87,19 +87,22 @@ def run_together(trials, faults, rng):
             thread.join()
 
 
-def holdings():
+def holdings(inputs):
     """Return what a leak would raise."""
     gc.collect()
     pa.default_memory_pool().release_unused()
     ctypes.CDLL(None).malloc_trim(0)
     process = psutil.Process()
     memory = process.memory_info()
+    # Dask keeps as many idle connections to a worker as were ever in use at once.
+    pools = list(inputs.cluster.client.rpc.available.values()) if inputs.cluster else []
+    pooled = sum(not comm.closed() for pool in pools for comm in list(pool))
     return {
         "MiB": (memory.rss - memory.shared) >> 20,
         "mappings": Path("/proc/self/maps").read_bytes().count(b"\n"),
         "Python blocks": sys.getallocatedblocks(),
         "threads": process.num_threads(),
-        "descriptors": process.num_fds(),
+        "descriptors": process.num_fds() - pooled,
     }
 
 
@@ -146,7 +149,7 @@ def main(folder, small_disk, seed, rounds, names, fault_names):
                 trials.pop().finish()
             except Exception as error:
                 note(error)
-        ended = {"outcomes": outcomes, "holdings": holdings(), "strikes": faults.strikes()}
+        ended = {"outcomes": outcomes, "holdings": holdings(inputs), "strikes": faults.strikes()}
         print(json.dumps({**ended, "failures": failures}), flush=True)
         failures.clear()
 

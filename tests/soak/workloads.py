@@ -372,7 +372,8 @@ def cluster_jobs(trial, inputs, rng):
     if inputs.cluster is None:
         inputs.cluster = mf.cluster.connect(workers=2, threads_per_worker=1)
     client = inputs.cluster.client
-    victim = rng.choice(sorted(client.run(os.getpid).values()))
+    # The last round's victim may still be listed.
+    victim = rng.choice(sorted(client.run(os.getpid, on_error="ignore").values()))
     path, step = earlier_output(trial, "result.npy"), rng.randrange(1000)
     source = rng.choice([inputs.values, cold(inputs.npy), cold(inputs.frame)])
 
