@@ -131,20 +131,18 @@ def test_a_dropped_or_cancelled_put_leaves_nothing_on_the_worker(client, transfe
     assert transfers.stats.plain_bytes < 100 * NUMBERS.nbytes
 
 
-def test_a_put_that_is_cancelled_just_after_it_landed_is_freed(client, transfers, workers):
-    landed = transfers.put(NUMBERS, workers[0])
+def test_a_put_that_is_cancelled_just_after_it_landed_is_freed(client, transfers, workers, monkeypatch):
+    landed, watched = [], transfers._watched
 
-    async def put():
-        watching = asyncio.current_task()
+    async def land_and_linger(*arguments):
+        landed.append(await watched(*arguments))
+        await asyncio.sleep(60)
 
-        async def land():
-            watching.cancel()
-            return landed
-
-        await transfers._watched(workers[:1], land())
-
-    transfers._start(put())
-    eventually(lambda: landed.key not in client.who_has(), 10)
+    monkeypatch.setattr(transfers, "_watched", land_and_linger)
+    putting = transfers.start_put(NUMBERS, workers[0])
+    eventually(lambda: landed)
+    assert putting.cancel()
+    eventually(lambda: landed[0].key not in client.who_has(), 10)
 
 
 def test_a_put_that_is_cancelled_as_it_lands_is_freed(client, transfers, workers):

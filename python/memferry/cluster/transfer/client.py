@@ -92,7 +92,16 @@ class Transfers:
         self, source: Any, worker: str, to: str | None = None, codec: str | None = None
     ) -> concurrent.futures.Future[Future[Any]]:
         """Start `put`. Cancelling the result stops it."""
-        return self._start(self._put(source, worker, to, codec))
+        made: list[Future[Any]] = []
+        putting = self._start(self._put(source, worker, to, codec, made))
+
+        # It may land just as it is cancelled, and what then holds its future is up to asyncio.
+        def release_if_cancelled(ended: concurrent.futures.Future[Future[Any]]) -> None:
+            if ended.cancelled():
+                self._client.loop.add_callback(lambda: [_release_once_known(one, _LOOKS) for one in made])
+
+        putting.add_done_callback(release_if_cancelled)
+        return putting
 
     def start_get(
         self,
@@ -121,7 +130,9 @@ class Transfers:
         if workers := await self._client.scheduler.ncores():
             await hooks.measure(self._client.rpc, max(workers))
 
-    async def _put(self, source: Any, worker: str, to: str | None, codec: str | None) -> Future[Any]:
+    async def _put(
+        self, source: Any, worker: str, to: str | None, codec: str | None, made: list[Future[Any]]
+    ) -> Future[Any]:
         codec, is_tuple = self.codec if codec is None else check_codec(codec), isinstance(source, tuple)
         arrays = [
             [await self._locate(_as_rows(part), worker) for part in (one if isinstance(one, list) else [one])]
@@ -131,7 +142,7 @@ class Transfers:
             worker,
             *(piece.holder for pieces in arrays for piece in pieces if isinstance(piece, _Remote)),
         ]
-        return await self._watched(ends, self._send(arrays, is_tuple, worker, to and str(to), codec))
+        return await self._watched(ends, self._send(arrays, is_tuple, worker, to and str(to), codec, made))
 
     async def _get(self, source: Any, out: Array | None, codec: str | None, holder: str | None) -> Array:
         codec, rows = self.codec if codec is None else check_codec(codec), _as_rows(source)
@@ -143,13 +154,20 @@ class Transfers:
         return await self._watched([holder], self._fetch(holder, _held(rows), out, codec))
 
     async def _send(
-        self, arrays: list[list[Source | _Remote]], is_tuple: bool, worker: str, to: str | None, codec: str
+        self,
+        arrays: list[list[Source | _Remote]],
+        is_tuple: bool,
+        worker: str,
+        to: str | None,
+        codec: str,
+        made: list[Future[Any]],
     ) -> Future[Any]:
         layouts = [joined([piece.layout for piece in pieces]) for pieces in arrays]
         wanted = pickle.dumps((layouts, [[*map(_described, pieces)] for pieces in arrays]))
         following = [piece for pieces in arrays for piece in pieces if isinstance(piece, Source)]
         # It is made first so that, whatever happens, dropping it releases the value.
         future: Future[Any] = Future(f"array-{uuid.uuid4().hex}", self._client)
+        made.append(future)
         request = {"key": future.key, "wanted": wanted, "is_tuple": is_tuple, "to": to, "codec": codec}
         try:
             async with pipeline.borrowed(self._client.rpc, worker) as comm:
@@ -211,12 +229,6 @@ class Transfers:
         except CommClosedError as error:
             ends = " and ".join(dict.fromkeys(workers))
             raise WorkerLost(f"a transfer with {ends} broke off: {error}") from error
-        except asyncio.CancelledError:
-            # A put may have ended just now, and the traceback would keep its value on the worker.
-            has_result = task.done() and not task.cancelled() and not task.exception()
-            if has_result and isinstance(landed := task.result(), Future):
-                landed.release()
-            raise
         finally:
             if task.cancel():
                 with contextlib.suppress(Exception, asyncio.CancelledError):
