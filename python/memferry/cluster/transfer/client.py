@@ -96,11 +96,11 @@ class Transfers:
         putting = self._start(self._put(source, worker, to, codec, made))
 
         # It may land just as it is cancelled, and what then holds its future is up to asyncio.
-        def release_if_cancelled(ended: concurrent.futures.Future[Future[Any]]) -> None:
-            if ended.cancelled():
-                self._client.loop.add_callback(lambda: [_release_once_known(one, _LOOKS) for one in made])
+        def release() -> None:
+            for future in made:
+                _release_once_known(future, _LOOKS)
 
-        putting.add_done_callback(release_if_cancelled)
+        putting.add_done_callback(lambda ended: ended.cancelled() and self._client.loop.add_callback(release))
         return putting
 
     def start_get(
