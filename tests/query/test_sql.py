@@ -309,6 +309,15 @@ def test_a_ctrl_c_that_duckdb_sees_itself_is_a_keyboard_interrupt():
         raise RuntimeError("Query interrupted")
 
 
+def test_a_ctrl_c_while_duckdb_asks_for_the_schema_is_a_keyboard_interrupt(large, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("memferry.query.duck_source.TableSource.__arrow_c_schema__", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        mf.sql("from t", {"t": large})
+
+
 def test_many_small_files_give_every_row_in_order(folder):
     for number in range(70):
         rows = 0 if number % 9 == 4 else 200_000 if number == 30 else 100

@@ -87,11 +87,10 @@ class Lease:
             _idle.append(self._database)
         else:
             self._database.connection.close()
+        if _was_ctrl_c(error):
+            raise KeyboardInterrupt from None
         if isinstance(error, duckdb.Error):
             raise _as_builtin(error) from None
-        # That is what DuckDB makes of a Ctrl-C that it sees itself.
-        if type(error) is RuntimeError and str(error) == "Query interrupted":
-            raise KeyboardInterrupt from None
 
 
 def interruptibly(connection: Connection, query: Callable[[], _Result]) -> _Result:
@@ -125,6 +124,13 @@ def _start() -> Connection:
             "enable_external_file_cache": False,
         }
     )
+
+
+def _was_ctrl_c(error: BaseException | None) -> bool:
+    """DuckDB makes another error of one that it sees itself, or that strikes while it calls Python."""
+    if isinstance(error, duckdb.Error):
+        return "failed: KeyboardInterrupt" in str(error)
+    return type(error) is RuntimeError and str(error) == "Query interrupted"
 
 
 def _as_builtin(error: duckdb.Error) -> Exception:
