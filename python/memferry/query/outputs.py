@@ -70,8 +70,7 @@ def _without_formulas(connection: Connection, result: duckdb.DuckDBPyRelation) -
         text = f"regexp_replace(#{position}::varchar, {literal(_FORMULA)}, {literal(_AS_TEXT)}, 'g')"
         header = identifier(re.sub(_FORMULA, _AS_TEXT, name))
         columns.append(f"{f'#{position}' if is_number(kind) else text} as {header}")
-    connection.register("memferry formulas", result)
-    return connection.sql(f'select {", ".join(columns)} from "memferry formulas"')
+    return _select(connection, columns, result)
 
 
 def _with_exact_sums(connection: Connection, result: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
@@ -80,9 +79,15 @@ def _with_exact_sums(connection: Connection, result: duckdb.DuckDBPyRelation) ->
     if not any(casts):
         return result
     pairs = enumerate(zip(casts, result.columns, strict=True), 1)
-    columns = (f"#{position}{cast} as {identifier(name)}" for position, (cast, name) in pairs)
-    connection.register("memferry sums", result)
-    return connection.sql(f'select {", ".join(columns)} from "memferry sums"')
+    columns = [f"#{position}{cast} as {identifier(name)}" for position, (cast, name) in pairs]
+    return _select(connection, columns, result)
+
+
+def _select(
+    connection: Connection, columns: list[str], result: duckdb.DuckDBPyRelation
+) -> duckdb.DuckDBPyRelation:
+    connection.register("memferry unconverted", result)
+    return connection.sql(f'select {", ".join(columns)} from "memferry unconverted"')
 
 
 def _write(

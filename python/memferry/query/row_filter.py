@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from memferry.query.table import FileTable
+from memferry.query.table import FileTable, select
 from memferry.query.unit import Reader
 
 _PLAIN = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
@@ -21,10 +21,12 @@ class RowFilter:
 
     def apply(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """Give the wanted rows and columns of batches of `columns_to_read`."""
+        schema = select(self._schema, self.columns_to_read)
+        plain = _without_views(schema)
+        has_views = not plain.equals(schema)
         for batch in batches:
             table = pa.Table.from_batches([batch])
-            plain = _without_views(table.schema)
-            if plain.equals(table.schema):
+            if not has_views:
                 kept = table.filter(self._condition).select(self._kept)
             else:
                 kept = table.cast(plain).filter(self._condition).select(self._kept)
