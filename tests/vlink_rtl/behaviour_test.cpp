@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <memferry/base/error.hpp>
 #include <string>
 #include <vector>
@@ -114,6 +115,8 @@ TEST(VlinkRtl, AReopenedLinkStartsEmpty) {
 
 TEST(VlinkRtlStarvation, StalledLinksLeaveAnEntryForEveryOther) {
   constexpr std::uint16_t kStalled = 8, kLive = 2 * kStalled;
+  if (std::min({kRtlSizes.lines, kRtlSizes.requests, 2 * kRtlSizes.links}) < 64)
+    GTEST_SKIP() << "its counts are for 64 entries and 17 links";
   Routers routers;
   for (std::uint16_t link = 0; link <= kLive; ++link) routers.send({Op::open, link});
   std::vector<unsigned> lines, requests;
@@ -134,25 +137,26 @@ TEST(VlinkRtlStarvation, StalledLinksLeaveAnEntryForEveryOther) {
 }
 
 TEST(VlinkRtlStarvation, FailingSpeculationOnAllOtherLinksLeavesOneMoving) {
-  constexpr std::uint16_t kLive = 63;
   constexpr unsigned kCycles = 3000;
+  const auto live = static_cast<std::uint16_t>(
+      std::min({64U, kRtlSizes.links, kRtlSizes.lines, kRtlSizes.requests, kRtlSizes.registrations}) - 1);
   Routers routers;
   std::vector<Packet> script;
-  for (std::uint16_t link = 0; link < kLive; ++link) {
+  for (std::uint16_t link = 0; link < live; ++link) {
     script.insert(script.end(), {{Op::open, link}, {Op::enrol, link, kFirst, 1}, push_of(link, link)});
   }
-  script.push_back({Op::open, kLive});
+  script.push_back({Op::open, live});
   RouterInputs inputs;
   for (unsigned i = 0; i < kCycles; ++i) {
-    inputs.packet = i < script.size() ? script[i] : i % 2 == 0 ? push_of(kLive, i) : Packet{Op::fetch, kLive};
+    inputs.packet = i < script.size() ? script[i] : i % 2 == 0 ? push_of(live, i) : Packet{Op::fetch, live};
     const auto injection = routers.step(inputs).injection;
     inputs = {};
-    if (injection) inputs.outcome = Outcome{injection->link, injection->link == kLive};
+    if (injection) inputs.outcome = Outcome{injection->link, injection->link == live};
   }
   // The pipeline is saturated, and the live link gets about the turns of any other.
   const RouterCounters& counters = routers.twin().counters();
   EXPECT_GT(counters.speculation_rejected, kCycles * 8 / 10);
-  EXPECT_GT(counters.demand_accepted, counters.speculation_rejected / kLive * 8 / 10);
+  EXPECT_GT(counters.demand_accepted, counters.speculation_rejected / live * 8 / 10);
 }
 
 TEST(VlinkRtlStarvation, AConsumerThatMustWaitHoldsUpNoOther) {

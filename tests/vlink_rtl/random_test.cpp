@@ -12,8 +12,6 @@
 namespace memferry::vlink {
 namespace {
 
-constexpr unsigned kLinks = 64;
-
 class Dice {
  public:
   explicit Dice(unsigned seed) : engine_(seed) {}
@@ -22,17 +20,18 @@ class Dice {
   bool percent(unsigned chance) { return below(100) < chance; }
   unsigned one_of(std::initializer_list<unsigned> values) { return values.begin()[below(values.size())]; }
 
-  /// Leaves room for a ring below the end of the RTL's 48 bits.
-  std::uint64_t address() { return engine_() % ((1ULL << 42) - kMaxRingLines) * kLineBytes; }
+  /// Leaves room for a ring below the end of the RTL's addresses.
+  std::uint64_t address() { return engine_() % (kRtlSizes.addresses - kMaxRingLines) * kLineBytes; }
 
  private:
   std::mt19937_64 engine_;
 };
 
 RouterSettings random_settings(Predictor predictor, Dice& dice) {
-  RouterSettings settings{.producer_entries = dice.one_of({3, 8, 21, 64, 64}),
-                          .consumer_entries = dice.one_of({3, 8, 21, 64, 64}),
-                          .speculation_entries = dice.one_of({2, 9, 64, 64}),
+  const auto up_to = [&](unsigned most) { return std::min(most, dice.one_of({3, 8, 21, most, most})); };
+  RouterSettings settings{.producer_entries = up_to(kRtlSizes.lines),
+                          .consumer_entries = up_to(kRtlSizes.requests),
+                          .speculation_entries = up_to(kRtlSizes.registrations),
                           .predictor = predictor,
                           .max_delay = dice.one_of({40, 300})};
   if (dice.percent(50)) return settings;
@@ -88,7 +87,7 @@ class Users {
   Users(Predictor predictor, unsigned seed)
       : dice_(seed),
         settings_(random_settings(predictor, dice_)),
-        most_links_(std::min(settings_.producer_entries, settings_.consumer_entries)),
+        most_links_(std::min({settings_.producer_entries, settings_.consumer_entries, kRtlSizes.links})),
         routers_(settings_, seed),
         queues_(std::min<unsigned>(most_links_, dice_.one_of({1, 3, 10, 40}))) {}
 
@@ -145,7 +144,7 @@ class Users {
   std::optional<Packet> other_packet(std::uint16_t link) {
     const Queue& queue = queues_[link];
     if (!queue.open) return Packet{Op::open, link};
-    const Target target{static_cast<std::uint16_t>(dice_.below(64)),
+    const Target target{static_cast<std::uint16_t>(dice_.below(kRtlSizes.cores)),
                         static_cast<std::uint16_t>(dice_.below(kEndpoints)), dice_.address()};
     const Endpoint& endpoint = queue.endpoints[target.endpoint];
     if (dice_.below(150) == 0) return Packet{Op::close, link};
@@ -242,13 +241,14 @@ Packet wild_packet(Dice& dice, unsigned links, unsigned push_weight) {
                 : roll < 28 ? Op::enrol
                 : roll < 60 ? Op::fetch
                             : Op::push;
-  const auto link = static_cast<std::uint16_t>(kLinks - 1 - dice.below(links));
+  const auto link = static_cast<std::uint16_t>(kRtlSizes.links - 1 - dice.below(links));
   // Odd links mostly go without requests, so that they speculate.
   if (op == Op::fetch && link % 2 != 0 && dice.percent(90)) return push_of(link, dice.address());
   return {op,
           link,
-          {static_cast<std::uint16_t>(dice.below(64)),
-           static_cast<std::uint16_t>(dice.one_of({0, 1, 2048, 4095})), dice.address()},
+          {static_cast<std::uint16_t>(dice.below(kRtlSizes.cores)),
+           static_cast<std::uint16_t>(dice.one_of({0, 1, kRtlSizes.endpoints / 2, kRtlSizes.endpoints - 1})),
+           dice.address()},
           static_cast<std::uint8_t>(dice.one_of({0, 1, 3, 3, kMaxRingLines})),
           static_cast<std::uint8_t>(dice.one_of({0, 0, 2, kMaxRingLines - 1})),
           numbered_line(dice.address())};
@@ -288,7 +288,7 @@ TEST_P(VlinkRtlRandom, TheTwinEqualsTheRtlWhateverArrives) {
     // The RTL's clock wraps during some runs.
     Routers routers(random_settings(GetParam(), dice), seed, dice.percent(50) ? 0 : (1ULL << 32) - 1500);
     Network network(dice);
-    const unsigned links = dice.one_of({1, 2, 6, 20, kLinks});
+    const unsigned links = std::min(dice.one_of({1, 2, 6, 20, kRtlSizes.links}), kRtlSizes.links);
     for (unsigned phase = 0; phase < 8; ++phase) {
       network.change();
       const unsigned load = dice.one_of({2, 30, 100, 100});

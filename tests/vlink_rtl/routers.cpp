@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <span>
 #include <stdexcept>
 #include <string>
 
 #include "Vvlink.h"
 #include "Vvlink___024root.h"
+#include "Vvlink_vlink_pkg.h"
 #if VM_TRACE
 #include "verilated_vcd_c.h"
 #endif
@@ -15,18 +17,41 @@
 namespace memferry::vlink {
 namespace {
 
-// The layouts of vlink_pkg.
-constexpr unsigned kSlotBits = 6;
-constexpr unsigned kSlotMask = (1U << kSlotBits) - 1;
-constexpr unsigned kTokenValidBit = 3 * kSlotBits + 2;
+using Package = Vvlink_vlink_pkg;
 
-Ends ends_of(unsigned list) {
-  return (list >> 2 * kSlotBits & 1) != 0 ? Ends{list >> kSlotBits & kSlotMask, list & kSlotMask} : Ends{};
+// The layouts of vlink_pkg's token_t and row_t.
+constexpr unsigned kTokenLinkBit = Package::LineSlotBits + Package::RequestSlotBits;
+constexpr unsigned kTokenValidBit = kTokenLinkBit + Package::LinkBits + 2;
+constexpr unsigned kRowRequestsBit = Package::RegistrationBits;
+constexpr unsigned kRowLinesBit = kRowRequestsBit + 2 * Package::RequestSlotBits + 1;
+
+unsigned field(std::uint64_t word, unsigned first, unsigned bits) {
+  return word >> first & ((1U << bits) - 1);
 }
 
-Row row_of(std::uint32_t row) { return {ends_of(row >> (3 * kSlotBits + 1)), ends_of(row >> kSlotBits)}; }
+Ends ends_of(std::uint64_t list, unsigned bits) {
+  return field(list, 2 * bits, 1) != 0 ? Ends{field(list, bits, bits), field(list, 0, bits)} : Ends{};
+}
+
+Row row_of(std::uint64_t row) {
+  return {ends_of(row >> kRowLinesBit, Package::LineSlotBits),
+          ends_of(row >> kRowRequestsBit, Package::RequestSlotBits)};
+}
+
+RouterSettings fitted(RouterSettings settings) {
+  settings.links = kRtlSizes.links;
+  settings.producer_entries = std::min(settings.producer_entries, kRtlSizes.lines);
+  settings.consumer_entries = std::min(settings.consumer_entries, kRtlSizes.requests);
+  settings.speculation_entries = std::min(settings.speculation_entries, kRtlSizes.registrations);
+  return settings;
+}
 
 }  // namespace
+
+constinit const RtlSizes kRtlSizes{1U << Package::LinkBits,        1U << Package::LineSlotBits,
+                                   1U << Package::RequestSlotBits, 1U << Package::RegistrationBits,
+                                   1U << Package::CoreBits,        1U << Package::EndpointBits,
+                                   1ULL << Package::AddressBits};
 
 class Routers::Rtl {
  public:
@@ -110,10 +135,10 @@ class Routers::Rtl {
   }
 
   void watch_stages() {
-    const unsigned token = inside().vlink__DOT__token;
+    const std::uint64_t token = inside().vlink__DOT__token;
     stages_ = {};
     if (token >> kTokenValidBit != 0) {
-      stages_.read_link = token >> 2 * kSlotBits & kSlotMask;
+      stages_.read_link = field(token, kTokenLinkBit, Package::LinkBits);
       stages_.read_row = row_of(inside().vlink__DOT__mapper__DOT__read_row);
     }
     stages_.decides = inside().vlink__DOT__mapper__DOT__token_q >> kTokenValidBit != 0;
@@ -151,7 +176,7 @@ class Routers::Rtl {
 };
 
 Routers::Routers(const RouterSettings& settings, unsigned seed, std::uint64_t first_cycle)
-    : twin_(settings), rtl_(std::make_unique<Rtl>(settings, seed, first_cycle)) {
+    : twin_(fitted(settings)), rtl_(std::make_unique<Rtl>(fitted(settings), seed, first_cycle)) {
   twin_.skip(first_cycle);
 }
 
@@ -190,7 +215,10 @@ const Stages& Routers::stages() const { return rtl_->stages(); }
 
 Row Routers::link_table(unsigned link) const {
   const auto& inside = rtl_->inside();
-  if ((inside.vlink__DOT__mapper__DOT__link_table__DOT__written_q >> link & 1) == 0) return {};
+  // Past 64 links, this is no longer an integer.
+  const auto written =
+      std::as_bytes(std::span(&inside.vlink__DOT__mapper__DOT__link_table__DOT__written_q, 1));
+  if (field(std::to_integer<unsigned>(written[link / 8]), link % 8, 1) == 0) return {};
   return row_of(inside.vlink__DOT__mapper__DOT__link_table__DOT__words_q[link]);
 }
 

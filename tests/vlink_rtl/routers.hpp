@@ -9,6 +9,14 @@
 
 namespace memferry::vlink {
 
+/// How many of each thing vlink_pkg.sv has room for.
+struct RtlSizes {
+  unsigned links, lines, requests, registrations, cores, endpoints;
+  std::uint64_t addresses;
+};
+
+extern const RtlSizes kRtlSizes;
+
 /// The two ends of a linked list, as slot numbers. The first slot to be used is 1, and 0 stands for none.
 struct Ends {
   unsigned head = 0;
@@ -33,7 +41,8 @@ struct Stages {
 
 class Routers {
  public:
-  /// The RTL starts from random state. The environment's MEMFERRY_WAVEFORM names a VCD file to write.
+  /// The sizes in `settings` are cut to the RTL's, which starts from random state.
+  /// The environment's MEMFERRY_WAVEFORM names a VCD file to write.
   explicit Routers(const RouterSettings& settings = {}, unsigned seed = 1, std::uint64_t first_cycle = 0);
   ~Routers();
 
