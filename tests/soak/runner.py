@@ -87,11 +87,21 @@ def run_together(trials, faults, rng):
             thread.join()
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    )
+
+
 def holdings(inputs):
     """Return what a leak would raise."""
     gc.collect()
     pa.default_memory_pool().release_unused()
-    ctypes.CDLL(None).malloc_trim(0)
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallinfo2.restype = MallocInfo
+    heap = libc.mallinfo2()
     process = psutil.Process()
     memory = process.memory_info()
     # Dask keeps as many idle connections to a worker as were ever in use at once.
@@ -99,6 +109,7 @@ def holdings(inputs):
     pooled = sum(not comm.closed() for pool in pools for comm in list(pool))
     return {
         "MiB": (memory.rss - memory.shared) >> 20,
+        "KiB from malloc": (heap.uordblks + heap.hblkhd) >> 10,
         "mappings": Path("/proc/self/maps").read_bytes().count(b"\n"),
         "Python blocks": sys.getallocatedblocks(),
         "threads": process.num_threads(),

@@ -22,7 +22,14 @@ FAILED, TOO_SHORT = 1, 3
 TICK = 0.25
 HANG_SECONDS = 60
 # How far the least holding of a run's last third may lie above that of its middle third.
-SLACK = {"MiB": 48, "mappings": 150, "Python blocks": 4000, "threads": 4, "descriptors": 2}
+SLACK = {
+    "MiB": 32,
+    "KiB from malloc": 4096,
+    "mappings": 150,
+    "Python blocks": 4000,
+    "threads": 4,
+    "descriptors": 2,
+}
 LEAST_ROUNDS_FOR_LEAKS = 150
 # With one node, memferry would not call mbind.
 CONFINED = {"SOAK_CONFINED": "1", "HWLOC_SYNTHETIC": f"pack:1 {'[numa(memory=4GB)] ' * 2}pu:{os.cpu_count()}"}
@@ -53,6 +60,8 @@ class Runner:
             "LD_PRELOAD": str(root / "saboteur.so"),
             "SOAK_FOLDER": f"{self.folder}/",
             "TMPDIR": str(scratch),
+            # Left to itself, glibc keeps up to 64 MiB free atop each thread's heap, which malloc_trim spares.
+            "MALLOC_TRIM_THRESHOLD_": str(128 << 10),
             "DASK_TEMPORARY_DIRECTORY": str(root),
             "MEMFERRY_PROFILE": str(root / "profile.json"),
             "MEMFERRY_PMEM_ON_DISK": "1",
