@@ -132,17 +132,19 @@ def test_a_dropped_or_cancelled_put_leaves_nothing_on_the_worker(client, transfe
 
 
 def test_a_put_that_is_cancelled_just_after_it_landed_is_freed(client, transfers, workers, monkeypatch):
-    landed, watched = [], transfers._watched
+    landed, watched, before = [], transfers._watched, set(client.futures)
 
     async def land_and_linger(*arguments):
-        landed.append(await watched(*arguments))
+        await watched(*arguments)
+        landed.extend(client.futures.keys() - before)
         await asyncio.sleep(60)
 
     monkeypatch.setattr(transfers, "_watched", land_and_linger)
     putting = transfers.start_put(NUMBERS, workers[0])
     eventually(lambda: landed)
+    eventually(lambda: landed[0] in client.who_has())
     assert putting.cancel()
-    eventually(lambda: landed[0].key not in client.who_has(), 10)
+    eventually(lambda: landed[0] not in client.who_has(), 10)
 
 
 def test_a_put_that_is_cancelled_as_it_lands_is_freed(client, transfers, workers):

@@ -39,13 +39,13 @@ class Stats:
     wire_bytes: int = 0
     codecs: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
-    def count(self, batch: Batch) -> None:
-        self.add(Stats(batch.size, len(batch.stored), collections.Counter({batch.codec: batch.size})))
 
-    def add(self, other: "Stats") -> None:
-        self.plain_bytes += other.plain_bytes
-        self.wire_bytes += other.wire_bytes
-        self.codecs += other.codecs
+def count(stats: Stats, more: Batch | Stats) -> None:
+    if isinstance(more, Batch):
+        more = Stats(more.size, len(more.stored), collections.Counter({more.codec: more.size}))
+    stats.plain_bytes += more.plain_bytes
+    stats.wire_bytes += more.wire_bytes
+    stats.codecs += more.codecs
 
 
 def pack(plain: Array, method: Method, threads: int | None = None) -> Batch:

@@ -14,7 +14,7 @@ from distributed import Client, Future
 from distributed.comm.core import CommClosedError
 
 from memferry.cluster.transfer import hooks, pipeline
-from memferry.cluster.transfer.batches import Stats
+from memferry.cluster.transfer.batches import Stats, count
 from memferry.cluster.transfer.chooser import check_codec
 from memferry.cluster.transfer.ends import Layout, Source, flat_bytes, joined
 from memferry.cluster.transfer.link import ASSUMED_RATE
@@ -92,15 +92,14 @@ class Transfers:
         self, source: Any, worker: str, to: str | None = None, codec: str | None = None
     ) -> concurrent.futures.Future[Future[Any]]:
         """Start `put`. Cancelling the result stops it."""
-        made: list[Future[Any]] = []
-        putting = self._start(self._put(source, worker, to, codec, made))
+        future: Future[Any] = Future(f"array-{uuid.uuid4().hex}", self._client)
+        putting = self._start(self._put(future, source, worker, to, codec))
 
-        # It may land just as it is cancelled, and what then holds its future is up to asyncio.
-        def release() -> None:
-            for future in made:
-                _release_once_known(future, _LOOKS)
+        def release_unless_given(ended: concurrent.futures.Future[Future[Any]]) -> None:
+            if ended.cancelled() or ended.exception():
+                self._client.loop.add_callback(_release_once_known, future, _LOOKS)
 
-        putting.add_done_callback(lambda ended: ended.cancelled() and self._client.loop.add_callback(release))
+        putting.add_done_callback(release_unless_given)
         return putting
 
     def start_get(
@@ -131,7 +130,7 @@ class Transfers:
             await hooks.measure(self._client.rpc, max(workers))
 
     async def _put(
-        self, source: Any, worker: str, to: str | None, codec: str | None, made: list[Future[Any]]
+        self, future: Future[Any], source: Any, worker: str, to: str | None, codec: str | None
     ) -> Future[Any]:
         codec, is_tuple = self.codec if codec is None else check_codec(codec), isinstance(source, tuple)
         arrays = [
@@ -142,7 +141,10 @@ class Transfers:
             worker,
             *(piece.holder for pieces in arrays for piece in pieces if isinstance(piece, _Remote)),
         ]
-        return await self._watched(ends, self._send(arrays, is_tuple, worker, to and str(to), codec, made))
+        await self._watched(ends, self._send(future.key, arrays, is_tuple, worker, to and str(to), codec))
+        if future.status == "pending":
+            self._client.futures[future.key].finish()
+        return future
 
     async def _get(self, source: Any, out: Array | None, codec: str | None, holder: str | None) -> Array:
         codec, rows = self.codec if codec is None else check_codec(codec), _as_rows(source)
@@ -155,31 +157,21 @@ class Transfers:
 
     async def _send(
         self,
+        key: str,
         arrays: list[list[Source | _Remote]],
         is_tuple: bool,
         worker: str,
         to: str | None,
         codec: str,
-        made: list[Future[Any]],
-    ) -> Future[Any]:
+    ) -> None:
         layouts = [joined([piece.layout for piece in pieces]) for pieces in arrays]
         wanted = pickle.dumps((layouts, [[*map(_described, pieces)] for pieces in arrays]))
         following = [piece for pieces in arrays for piece in pieces if isinstance(piece, Source)]
-        # It is made first so that, whatever happens, dropping it releases the value.
-        future: Future[Any] = Future(f"array-{uuid.uuid4().hex}", self._client)
-        made.append(future)
-        request = {"key": future.key, "wanted": wanted, "is_tuple": is_tuple, "to": to, "codec": codec}
-        try:
-            async with pipeline.borrowed(self._client.rpc, worker) as comm:
-                await comm.write({"op": "memferry_put", "client": self._client.id, **request})
-                await pipeline.send(comm, following, self._peer(worker), codec, is_device(to), self.stats)
-                self.stats.add(pickle.loads((await pipeline.read(comm))["pulled"]))
-        except BaseException:
-            _release_once_known(future, _LOOKS)
-            raise
-        if future.status == "pending":
-            self._client.futures[future.key].finish()
-        return future
+        request = {"key": key, "wanted": wanted, "is_tuple": is_tuple, "to": to, "codec": codec}
+        async with pipeline.borrowed(self._client.rpc, worker) as comm:
+            await comm.write({"op": "memferry_put", "client": self._client.id, **request})
+            await pipeline.send(comm, following, self._peer(worker), codec, is_device(to), self.stats)
+            count(self.stats, pickle.loads((await pipeline.read(comm))["pulled"]))
 
     async def _fetch(self, holder: str, held: Held, out: Array | None, codec: str) -> Array:
         async with pipeline.borrowed(self._client.rpc, holder) as comm:

@@ -24,7 +24,7 @@ from tornado.iostream import StreamClosedError
 
 from memferry._core import FrameError
 from memferry.cluster.transfer import batches, hooks
-from memferry.cluster.transfer.batches import RAW, Batch, Stats
+from memferry.cluster.transfer.batches import RAW, Batch, Stats, count
 from memferry.cluster.transfer.chooser import Chooser
 from memferry.cluster.transfer.ends import TILE, Source, flat_bytes
 from memferry.cluster.transfer.link import Link
@@ -164,7 +164,7 @@ async def send(
                 batch, chooser, sent = unanswered.popleft()
                 peer.link.delivered(len(batch.stored), sent, now - held, over)
                 chooser.unpacked(batch, unpacking)
-                stats.count(batch)
+                count(stats, batch)
                 left -= batch.size
             answered.set()
 
@@ -238,7 +238,7 @@ async def receive(comm: Comm, rooms: list[Room], sender: str, codec: str, stats:
                     f"bytes {at} to {at + batch.size} of an array from {sender} arrived damaged: "
                     f"{error.strerror}; check the network and the memory of both machines",
                 ) from None
-            stats.count(batch)
+            count(stats, batch)
             left -= batch.size
             landed.append((arrival, time.perf_counter() - start))
             has_landed.set()
