@@ -21,6 +21,7 @@ for group in settings["build-system"]["requires"], project["dependencies"], *pro
         if not requirement.startswith("memferry"):
             print(re.sub(r">=([\d.]+)", r"==\1", requirement))
 END
-uv pip install --native-tls --requirement build/oldest/floors.txt
+uv pip install --system-certs --requirement build/oldest/floors.txt
 pip install --quiet --no-build-isolation --no-deps --config-settings build-dir=build/oldest/wheel .
-python -m pytest "$@"
+# An old package may call what a new one under it has deprecated.
+python -m pytest -W default::DeprecationWarning "$@"
