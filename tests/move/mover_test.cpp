@@ -1,4 +1,5 @@
 #include <hwy/targets.h>
+#include <sys/epoll.h>
 
 #include <array>
 #include <thread>
@@ -203,6 +204,26 @@ TEST(FileEngine, MergesNeighbouringRanges) {
   EXPECT_EQ(file_engine::plan(batch).size(), 2U);
 }
 
+TEST(FileEngine, WritesPastThePageCacheOnlyWhereNoFolioIsShared) {
+  const Region file = file_site(true).store(Bytes(12 * MiB)), memory = Buffer("local", 10 * MiB).region();
+  if (!File::of(file)->direct() || page_size() != 4 * KiB)
+    GTEST_SKIP() << "it needs O_DIRECT and small pages";
+  const auto direct_part = [&](std::uint64_t offset, std::uint64_t size) {
+    std::vector<Transfer> pieces;
+    for (std::uint64_t at = 0; at < size; at += MiB)
+      pieces.push_back({file.slice(offset + at, MiB), memory.slice(at, MiB)});
+    Extent direct;
+    for (const file_engine::Call& call : file_engine::plan(pieces)) {
+      if (call.direct)
+        direct = {direct.size == 0 ? call.extent.offset : direct.offset, direct.size + call.extent.size};
+    }
+    return direct;
+  };
+  EXPECT_EQ(direct_part(MiB, 10 * MiB), (Extent{2 * MiB, 8 * MiB}));
+  EXPECT_EQ(direct_part(2 * MiB, 2 * MiB), (Extent{2 * MiB, 2 * MiB}));
+  EXPECT_EQ(direct_part(MiB, 2 * MiB).size, 0U);
+}
+
 TEST(FileEngine, ReportsAFileCutShort) {
   for (const bool io_uring : {true, false}) {
     for (const bool cold : {true, false}) {
@@ -213,6 +234,16 @@ TEST(FileEngine, ReportsAFileCutShort) {
                         [&] { mover.copy(Buffer("local", 6 * MiB).region(), file).wait(); }));
     }
   }
+}
+
+TEST(FileEngine, StartsWithoutInterruptingTheCallersSystemCalls) {
+  const Region file = file_site(true).store(Bytes(MiB));
+  Mover mover({make_file_engine()});
+  mover.copy(Buffer("local", MiB).region(), file).wait();
+  const int set = epoll_create1(0);
+  epoll_event event{};
+  EXPECT_EQ(epoll_wait(set, &event, 1, 100), 0);
+  close(set);
 }
 
 TEST(FileEngine, SurvivesForksDuringReads) {

@@ -1,7 +1,3 @@
-#include <unistd.h>
-
-#include <cerrno>
-
 #include "base/fork_gate.hpp"
 #include "base/process.hpp"
 #include "move/file/backend.hpp"
@@ -11,17 +7,6 @@ namespace {
 
 // They mostly sleep, so this is the disk's queue depth and not a count of cores.
 constexpr std::size_t kThreads = 16;
-
-void perform(ActiveCall& call) {
-  const ForkDelay delay;
-  for (bool ended = !call.begin(); !ended;) {
-    const auto [descriptor, writes, memory, extent] = call.arguments();
-    const auto offset = static_cast<off_t>(extent.offset);
-    const ssize_t count = writes ? pwrite(descriptor, memory, extent.size, offset)
-                                 : pread(descriptor, memory, extent.size, offset);
-    ended = call.advance(count < 0 ? -errno : count);
-  }
-}
 
 class BlockingThreads final : public Backend {
  public:
@@ -45,7 +30,7 @@ class BlockingThreads final : public Backend {
  private:
   void serve() {
     while (std::unique_ptr<ActiveCall> call = queue_.pop()) {
-      perform(*call);
+      if (const ForkDelay delay; call->begin()) call->finish_by_blocking();
       queue_.retire(std::move(call));
     }
   }

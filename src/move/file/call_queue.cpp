@@ -1,5 +1,7 @@
 #include "move/file/call_queue.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
@@ -69,6 +71,16 @@ bool ActiveCall::advance(std::int64_t result) noexcept {
   }
   whole_ = true;
   return true;
+}
+
+void ActiveCall::finish_by_blocking() noexcept {
+  for (bool ended = false; !ended;) {
+    const auto [descriptor, writes, at, extent] = arguments();
+    const auto offset = static_cast<off_t>(extent.offset);
+    const ssize_t count =
+        writes ? pwrite(descriptor, at, extent.size, offset) : pread(descriptor, at, extent.size, offset);
+    ended = advance(count < 0 ? -errno : count);
+  }
 }
 
 void CallQueue::push(Batch batch, Completion done) {

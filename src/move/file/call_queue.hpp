@@ -34,6 +34,9 @@ class ActiveCall {
   /// Takes a system call's count, or its negated errno value, and says whether the Call has ended.
   [[nodiscard]] bool advance(std::int64_t result) noexcept;
 
+  /// Makes the remaining system calls on this thread.
+  void finish_by_blocking() noexcept;
+
  private:
   friend class CallQueue;
 

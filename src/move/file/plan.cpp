@@ -27,6 +27,16 @@ struct Range {
   Part part;
 };
 
+// The page cache's largest unit: a huge page, of at most 2048 small ones.
+std::uint64_t largest_folio() { return page_size() * std::min<std::uint64_t>(page_size() / 8, 2048); }
+
+// The part of a write that may pass the page cache. A store beside it could dirty a folio that reaches
+// into it, whose stale bytes would then be written over the new ones.
+Extent whole_folios(Extent written) {
+  const std::uint64_t begin = round_up(written.offset, largest_folio());
+  return {begin, std::max(begin, round_down(written.end(), largest_folio())) - begin};
+}
+
 Part within(const Part& part, std::uint64_t begin, std::uint64_t end) {
   return {part.memory + (begin - part.extent.offset), {begin, end - begin}};
 }
@@ -35,14 +45,18 @@ class Planner {
  public:
   Planner(bool writes, bool resident) : writes_(writes), resident_(resident) {}
 
-  void add(const Range& range) {
+  /// `run` is the range with its neighbours.
+  void add(const Range& range, Extent run) {
     file_ = range.file;
     direct_ = !resident_ && file_->direct();
     // Direct and buffered writes must not share a page, so writes align to pages.
     alignment_ = !direct_ ? 1 : writes_ ? page_size() : file_->direct()->offset_alignment;
     const Part& part = range.part;
-    const std::uint64_t begin = std::min(round_up(part.extent.offset, alignment_), part.extent.end());
-    const Part middle = within(part, begin, std::max(begin, round_down(part.extent.end(), alignment_)));
+    const Extent allowed = writes_ ? whole_folios(run) : run;
+    const std::uint64_t begin =
+        std::min(round_up(std::max(part.extent.offset, allowed.offset), alignment_), part.extent.end());
+    const std::uint64_t end = round_down(std::min(part.extent.end(), allowed.end()), alignment_);
+    const Part middle = within(part, begin, std::max(begin, end));
     const Part head = within(part, part.extent.offset, begin);
     const Part tail = within(part, middle.extent.end(), part.extent.end());
     const bool memory_aligned =
@@ -135,7 +149,12 @@ std::vector<Call> plan(const std::vector<Transfer>& transfers) {
   std::ranges::sort(ranges, {},
                     [](const Range& range) { return std::pair(range.file, range.part.extent.offset); });
   Planner planner(writes, seem_resident(ranges));
-  for (const Range& range : ranges) planner.add(range);
+  for (auto next = ranges.begin(), first = next; first != ranges.end();) {
+    Extent run{first->part.extent.offset, 0};
+    for (; next != ranges.end() && next->file == first->file && next->part.extent.offset == run.end(); ++next)
+      run.size += next->part.extent.size;
+    for (; first != next; ++first) planner.add(*first, run);
+  }
   return std::move(planner).finish();
 }
 

@@ -111,9 +111,11 @@ class Ring final : public Backend {
       io_uring_cqe_seen(uring_.get(), completion);
       if (call == nullptr) {
         listen();
-      } else if (!call->advance(result)) {
+      } else if (result != -ECANCELED && !call->advance(result)) {
         prepare(call);
       } else {
+        // Nothing here cancels, but the kernel does when it needs a thread and a limit refuses one.
+        if (result == -ECANCELED) call->finish_by_blocking();
         --under_way_;
         queue_.retire(std::unique_ptr<ActiveCall>(call));
       }
@@ -128,11 +130,7 @@ class Ring final : public Backend {
   std::thread thread_;
 };
 
-}  // namespace
-
-std::optional<std::string> why_no_io_uring() {
-  const char* setting = std::getenv("MEMFERRY_IO_URING");
-  if (setting != nullptr && std::string_view(setting) == "0") return "MEMFERRY_IO_URING is 0";
+std::optional<std::string> why_a_trial_fails() {
   try {
     Uring trial(1);
     // This feature came with plain reads and writes, in Linux 5.6.
@@ -146,6 +144,17 @@ std::optional<std::string> why_no_io_uring() {
     return error.what();
   }
   return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::string> why_no_io_uring() {
+  const char* setting = std::getenv("MEMFERRY_IO_URING");
+  if (setting != nullptr && std::string_view(setting) == "0") return "MEMFERRY_IO_URING is 0";
+  // A ring that closes interrupts a later system call of each thread that used it.
+  std::optional<std::string> reason;
+  start_thread("memferry file", [&] { reason = why_a_trial_fails(); }).join();
+  return reason;
 }
 
 std::unique_ptr<Backend> start_ring(CallQueue& queue) { return std::make_unique<Ring>(queue); }
