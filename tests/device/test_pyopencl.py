@@ -102,14 +102,18 @@ def test_a_copy_waits_for_the_producer(any_queue, by):
     assert ticket.wait() and (back == 7).all()
 
 
-def test_later_work_on_the_array_waits_for_the_copy_and_other_work_does_not(any_queue):
-    target, other = (cl_array.to_device(any_queue, np.zeros(1000, "i4")) for _ in range(2))
+@pytest.mark.parametrize("by", ["its queue", "its events"])
+def test_later_work_waits_for_the_copy(any_queue, by):
+    target, read = cl_array.to_device(any_queue, np.zeros(1000, "i4")), np.zeros(1000, "i4")
     with held_ticket(any_queue) as held:
         mf.copy(target, np.arange(1000, dtype="i4"), after=held)
-        assert not other.get().any()
-        read, _ = target.get_async()
+        queue, events = (
+            (any_queue, None) if by == "its queue" else (cl.CommandQueue(any_queue.context), target.events)
+        )
+        reading = cl.enqueue_copy(queue, read, target.data, wait_for=events, is_blocking=False)
+        queue.flush()
         assert not held.wait(0.05)
-    any_queue.finish()
+    reading.wait()
     assert np.array_equal(read, np.arange(1000))
 
 

@@ -143,24 +143,21 @@ def _of_pyopencl(array: Any) -> End:
         array.strides,
         lambda at, size: _core.opencl_region(memory.int_ptr, array.offset + at, size, memory),
     )
-    # The copy takes its turn on a queue of its own, so that the array's can go on with other work.
-    side: Any = None
+    # The copy takes its turn on the array's queue, since Array.set and plain kernels ignore its events.
+    queue: Any = array.queue or (cl.CommandQueue(memory.context) if array.nbytes else None)
     region = end.region  # A closure over `end` would be a cycle, which would keep the device's memory.
 
     def earlier_work() -> Ticket:
-        nonlocal side
-        side = cl.CommandQueue(memory.context, array.queue and array.queue.device)
-        events = list(array.events)
-        if array.queue is not None:
-            events.append(cl.enqueue_marker(array.queue))
-            array.queue.flush()
-        cl.enqueue_barrier(side, wait_for=events)
-        return _core.queued_work(region, side.int_ptr)
+        for event in array.events:
+            if event.command_queue is not None:
+                event.command_queue.flush()
+        cl.enqueue_barrier(queue, wait_for=array.events)
+        return _core.queued_work(region, queue.int_ptr)
 
     def hold_later_work(ticket: Ticket) -> None:
-        _core.queue_after(region, side.int_ptr, ticket)
-        array.add_event(cl.enqueue_marker(side))
-        side.flush()
+        _core.queue_after(region, queue.int_ptr, ticket)
+        array.add_event(cl.enqueue_marker(queue))
+        queue.flush()
 
     end.earlier_work, end.hold_later_work = earlier_work, hold_later_work
     return end

@@ -49,6 +49,7 @@ struct Calls {
   MEMFERRY_DRIVER_CALL(clSetEventCallback);
   MEMFERRY_DRIVER_CALL(clSetKernelArg);
   MEMFERRY_DRIVER_CALL(clSetUserEventStatus);
+  MEMFERRY_DRIVER_CALL(clWaitForEvents);
 };
 
 /// Loads them on first use. Throws ErrorKind::unavailable.

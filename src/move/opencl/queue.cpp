@@ -60,6 +60,9 @@ class EventMarker final : public Marker {
 
   Result wait() noexcept override {
     if (!reached()) sleep();
+    // It returns at once. Only a wait, and no look at the status, promises that the bytes are visible.
+    cl_event event = event_.get();
+    cl().clWaitForEvents(1, &event);
     const cl_int code = std::min(status_of(event_.get()), log_ ? log_->verdict() : CL_COMPLETE);
     return code == CL_COMPLETE ? Result() : failure(code, "finish work on an OpenCL device");
   }
