@@ -80,6 +80,23 @@ def test_a_stream_cut_between_batches_is_an_error(folder):
         mf.scan(path).read_all()
 
 
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_stream_cut_after_any_message_is_an_error(folder, copy):
+    batches = [pa.record_batch({"d": pa.array([word] * 2).dictionary_encode()}) for word in "xyz"]
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batches[0].schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    whole = sink.getvalue().to_pybytes()
+    source = pa.BufferReader(whole)
+    ends = [source.tell() for _ in pa.ipc.MessageReader.open_stream(source)]
+    for end in ends:
+        (path := folder / f"cut at {end}").write_bytes(whole[:end])
+        with pytest.raises(ValueError, match="no end-of-stream marker"):
+            list(mf.scan(path, copy=copy))
+    (path := folder / "ends with a dictionary").write_bytes(whole[: ends[-2]] + whole[-8:])
+    assert sum(map(len, mf.scan(path, copy=copy))) == 4
+
+
 def test_nested_columns_of_one_large_batch_notice_a_cut(folder):
     path = write_arrow(folder / "t", pa.table({"lists": [[1, 2, 3]] * 200_000}))
     batches = iter(mf.scan(path, budget="1MiB"))

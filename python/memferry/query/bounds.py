@@ -6,8 +6,13 @@ import pyarrow as pa
 from memferry import _core
 from memferry.query.notes import Notes
 
-OFFSET_WIDTHS = {pa.string(): 4, pa.binary(): 4, pa.large_string(): 8, pa.large_binary(): 8}
+_OFFSET_WIDTHS = {pa.string().id: 4, pa.binary().id: 4, pa.large_string().id: 8, pa.large_binary().id: 8}
 VIEWS = (pa.string_view(), pa.binary_view())
+
+
+def offset_width(kind: pa.DataType) -> int:
+    """Return the bytes of an offset of text or binary, or else 0. An extension type may have no hash."""
+    return _OFFSET_WIDTHS.get(kind.id, 0)
 
 
 def is_fixed_width(kind: pa.DataType) -> bool:
@@ -61,9 +66,9 @@ class BoundsChecker:
             _, views, *data = array.buffers()
             own = views.slice(16 * array.offset, 16 * len(array))
             return _core.views_in_bounds(own, [buffer.size if buffer else 0 for buffer in data])
-        if kind in OFFSET_WIDTHS:
+        if offset_width(kind):
             text = array.buffers()[2]
-            return _offsets_ascend(array, OFFSET_WIDTHS[kind], text.size if text else 0)
+            return _offsets_ascend(array, offset_width(kind), text.size if text else 0)
         return False
 
     def _dictionary_is_sound(self, dictionary: pa.Array) -> bool:

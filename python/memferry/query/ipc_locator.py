@@ -126,9 +126,9 @@ class Locator:
 
     def _read_footer(self) -> tuple[pa.Schema, int]:
         if not self._stored.in_place([(0, self._stored.size)]):
-            return self._wide.footer.schema, self._wide.footer.num_record_batches
+            return self._notes.vetted(self._wide.footer.schema), self._wide.footer.num_record_batches
         with self._readers.mapped() as reader:
-            return reader.schema, reader.num_record_batches
+            return self._notes.vetted(reader.schema), reader.num_record_batches
 
     def _count_stated_rows(self) -> int:
         if self._stored.in_place([(0, self._stored.size)]):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from memferry.query.bounds import OFFSET_WIDTHS, is_fixed_width
+from memferry.query.bounds import is_fixed_width, offset_width
 from memferry.query.notes import Notes
 from memferry.query.unread import ElsewhereError, extent_of
 
@@ -31,7 +31,7 @@ class Joiner:
             arrays = [_gathered(kind, rows, pieces, data) for kind, (rows, pieces) in pairs]
             yield pa.RecordBatch.from_arrays(arrays, schema=self._schema)
             return
-        if not all(is_fixed_width(kind) or kind in OFFSET_WIDTHS for kind in self._schema.types):
+        if not all(is_fixed_width(kind) or offset_width(kind) for kind in self._schema.types):
             yield from batches
             return
         run, size = [], 0

@@ -23,7 +23,7 @@ class IpcStreamReader:
         self._stored = stored
         self.schema = stored.notes.recall(
             "schema",
-            lambda: pa.ipc.open_stream(PatchworkFile(stored).open()).schema,
+            lambda: stored.notes.vetted(pa.ipc.open_stream(PatchworkFile(stored).open()).schema),
             lambda schema: 8 * schema.serialize().size,
         )
 
@@ -77,7 +77,7 @@ class IpcStreamReader:
                     yield from unread.slices(stored, checker, largest, share)
                 else:
                     yield whole_unit(stored, [unread], checker, share)
-        _require_end_marker(source.tell() - start)
+        _require_end_marker(self._stored, start, source.tell())
 
     def _in_place(self, columns: list[int]) -> Iterator[pa.RecordBatch]:
         source, checker = pa.BufferReader(self._stored.mapping()), BoundsChecker(self._stored.notes, columns)
@@ -87,7 +87,7 @@ class IpcStreamReader:
             start = source.tell()
             yield checker.check(batch, index)
             self._stored.require_uncut()
-        _require_end_marker(source.tell() - start)
+        _require_end_marker(self._stored, start, source.tell())
 
     def _starts_plain(self) -> bool:
         """Return whether the first batch is large and uncompressed, without reading its body."""
@@ -156,7 +156,14 @@ def _window(stored: OpenFile, number: int) -> Extent:
     return number * _WINDOW, min(_WINDOW, stored.size - number * _WINDOW)
 
 
-def _require_end_marker(after_last_batch: int) -> None:
-    # The format lets a writer leave the marker out, but then a cut between batches would go unseen.
-    if after_last_batch < _END_MARKER_BYTES:
+def _require_end_marker(stored: OpenFile, start: int, end: int) -> None:
+    """Check what was read after the last batch. The format lets a writer leave the marker out, but then a
+    cut between messages would go unseen.
+    """
+    left = end - start
+    if left > _END_MARKER_BYTES:
+        dictionaries = pa.BufferReader(stored.map_if_large(start, left))
+        for _ in pa.ipc.MessageReader.open_stream(dictionaries):
+            left = end - start - dictionaries.tell()
+    if left < _END_MARKER_BYTES:
         raise pa.ArrowInvalid("it has no end-of-stream marker; was its writer closed?")

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import pyarrow as pa
+
 from memferry import _core
 
 _Fact = TypeVar("_Fact")
@@ -63,6 +65,12 @@ class Notes:
             if self.kept:
                 self.put(key, fact, size_of(fact))
         return fact
+
+    def vetted(self, schema: pa.Schema) -> pa.Schema:
+        """Return the schema, and keep no notes if it depends on which extension types are registered."""
+        if self.kept and b"ARROW:extension:name" in schema.serialize().to_pybytes():
+            self.kept, self._version = False, None
+        return schema
 
     def hold_now(self) -> bool:
         """Return whether the file is still as it was when opened. Ask after reading the bytes in question."""

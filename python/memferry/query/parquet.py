@@ -23,7 +23,8 @@ class ParquetReader:
 
     def _read_footer(self) -> tuple[pa.Schema, pq.FileMetaData, list[str]]:
         opened = pq.ParquetFile(PatchworkFile(self._stored).open(), pre_buffer=False)
-        return opened.schema_arrow, opened.metadata, [path[0] for path in opened.reader.column_paths]
+        schema = self._stored.notes.vetted(opened.schema_arrow)
+        return schema, opened.metadata, [path[0] for path in opened.reader.column_paths]
 
     def count_rows(self, *, checked: bool) -> int:
         return sum(self._metadata.row_group(index).num_rows for index in self._row_groups)
@@ -39,22 +40,25 @@ class ParquetReader:
     def units(self, columns: list[int], largest: int) -> Iterator[Unit]:
         names = {self.schema.field(column).name for column in columns}
         leaves = [leaf for leaf, owner in enumerate(self._leaf_owners) if owner in names]
+        # A name may stand for several columns, which then all come.
+        coming = [column for column, name in enumerate(self.schema.names) if name in names]
+        wanted = [coming.index(column) for column in columns]
         for index in self._row_groups:
             group = self._metadata.row_group(index)
             extents = self._stored.joined(
                 _extent_of(group.column(leaf), self._stored.size) for leaf in leaves
             )
-            decode = functools.partial(self._decode, index, leaves)
+            decode = functools.partial(self._decode, index, leaves, wanted)
             yield Unit(extents, decode, 1 / len(self._row_groups), decoded_size=None)
 
-    def _decode(self, index: int, leaves: list[int], parts: Parts) -> list[pa.RecordBatch]:
+    def _decode(self, index: int, leaves: list[int], wanted: list[int], parts: Parts) -> list[pa.RecordBatch]:
         source = PatchworkFile(self._stored)
         with source.holding(parts):
             opened = pq.ParquetFile(source.open(), metadata=self._metadata, pre_buffer=False)
             table = opened.reader.read_row_group(index, column_indices=leaves, use_threads=False)
         if table.num_rows != self._metadata.row_group(index).num_rows:
             raise pa.ArrowInvalid(f"row group {index} has other rows than the footer says")
-        return list(table.to_batches())
+        return list(table.select(wanted).to_batches())
 
 
 def _extent_of(chunk: pq.ColumnChunkMetaData, file_size: int) -> Extent:

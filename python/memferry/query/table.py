@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import pyarrow as pa
 
 from memferry.query import pipeline, routes, small_file, sources
-from memferry.query.bounds import OFFSET_WIDTHS, VIEWS
+from memferry.query.bounds import VIEWS, offset_width
 from memferry.query.formats import reader_of
 from memferry.query.ipc_file import IpcFileReader
 from memferry.query.open_file import Access, OpenFile
@@ -217,6 +217,6 @@ def _holds(wanted: pa.DataType, found: pa.DataType) -> bool:
     if pa.types.is_dictionary(wanted) and pa.types.is_dictionary(found):
         return _holds(wanted.value_type, found.value_type)
     # A cast between these raises if a value does not fit.
-    if all(kind in OFFSET_WIDTHS or kind in VIEWS for kind in (wanted, found)):
+    if all(offset_width(kind) or kind in VIEWS for kind in (wanted, found)):
         return True
     return bool(pa.types.is_integer(found) and (pa.types.is_integer(wanted) or pa.types.is_floating(wanted)))

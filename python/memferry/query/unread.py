@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from memferry.query.bounds import OFFSET_WIDTHS, VIEWS, BoundsChecker, is_fixed_width
+from memferry.query.bounds import VIEWS, BoundsChecker, is_fixed_width, offset_width
 from memferry.query.open_file import OpenFile
 from memferry.query.unit import Extent, Parts, Unit, power_of_two
 
@@ -143,7 +143,7 @@ class _Cut:
         self._stored, self._column, self._rows = stored, column, rows
         validity, values, *data = (extent or (0, 0) for extent in column.own)
         self.own = [_items(validity, 1, rows.start, rows.stop) if validity[1] else None]
-        if width := OFFSET_WIDTHS.get(column.kind):
+        if width := offset_width(column.kind):
             ends = (stored.read(*_items(values, 8 * width, row, row + 1)) for row in (rows.start, rows.stop))
             self._first, last = (int(np.frombuffer(end, f"i{width}")[0]) for end in ends)
             offsets = _items(values, 8 * width, rows.start, rows.stop + 1)
@@ -167,7 +167,7 @@ class _Cut:
 
     def build(self, read: _Read, kept: dict[Extent, pa.Buffer]) -> pa.Array:
         buffers: list[pa.Buffer] = [extent and read(*extent) for extent in self.own]
-        if width := OFFSET_WIDTHS.get(self._column.kind):
+        if width := offset_width(self._column.kind):
             buffers[1] = pa.py_buffer(np.frombuffer(buffers[1], f"i{width}") - self._first)
         buffers += [kept[extent] for extent in _long_values(self._column)]
         return self._column.assemble(len(self._rows), buffers, [])
@@ -209,7 +209,7 @@ def _block_rows(column: UnreadArray) -> int:
 
 
 def _is_flat(kind: pa.DataType) -> bool:
-    return is_fixed_width(kind) or pa.types.is_dictionary(kind) or kind in VIEWS or kind in OFFSET_WIDTHS
+    return is_fixed_width(kind) or pa.types.is_dictionary(kind) or kind in VIEWS or offset_width(kind) > 0
 
 
 def _children(array: pa.Array) -> list[pa.Array]:
