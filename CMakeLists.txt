@@ -26,7 +26,7 @@ find_package(PkgConfig REQUIRED)
 find_package(nlohmann_json 3 REQUIRED)
 set(Boost_USE_STATIC_LIBS ON)
 find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS context)
-pkg_check_modules(dependencies REQUIRED IMPORTED_TARGET hwloc>=2.8 numa liburing>=2.2 libhwy>=1.0 libpmem2
+pkg_check_modules(dependencies REQUIRED IMPORTED_TARGET hwloc>=2.9 numa liburing>=2.3 libhwy>=1.0 libpmem2
                   liblz4 libxxhash>=0.8 libzstd)
 
 # With CMAKE_UNITY_BUILD, a folder's files compile as one, since most of a file's time goes on its headers.
@@ -77,7 +77,8 @@ export_public_names(memferry src/memferry.map include)
 target_compile_definitions(memferry PRIVATE MEMFERRY_VERSION="${PROJECT_VERSION}")
 # Engine threads outlive dlclose, so their code must too.
 target_link_options(memferry PRIVATE LINKER:-z,nodelete)
-set_target_properties(memferry PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})
+# The C ABI never breaks, so the soname never changes.
+set_target_properties(memferry PROPERTIES SOVERSION 0)
 
 add_library(memferry_malloc SHARED src/memory/malloc/malloc.cpp)
 add_library(memferry::malloc ALIAS memferry_malloc)
@@ -87,7 +88,7 @@ target_compile_options(memferry_malloc PRIVATE -ftls-model=initial-exec -fno-bui
 # A C++ program may never name malloc.
 target_link_options(memferry_malloc INTERFACE LINKER:--no-as-needed)
 set_target_properties(memferry_malloc PROPERTIES
-  EXPORT_NAME malloc SOVERSION ${PROJECT_VERSION_MAJOR} INSTALL_RPATH $ORIGIN)
+  EXPORT_NAME malloc SOVERSION 0 INSTALL_RPATH $ORIGIN)
 
 include(cmake/kernels.cmake)
 include(cmake/install.cmake)

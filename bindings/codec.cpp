@@ -138,7 +138,8 @@ nb::bytes decode_bare(nb::handle data, std::uint64_t max_size) {
     }
     if (chunk.fault == Fault842::none) return out.cut(chunk.size);
     if (chunk.fault != Fault842::no_room)
-      throw Error::invalid(std::string(describe(chunk.fault)) + "; it is damaged, or is not 842");
+      throw Error(ErrorKind::io, std::string(describe(chunk.fault)) + "; it is damaged, or is not 842",
+                  EBADMSG);
     if (room >= max_size) {
       throw Error::invalid("the 842 stream holds more than " + std::to_string(max_size) +
                            " bytes; give a larger max_size");

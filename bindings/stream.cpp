@@ -82,7 +82,14 @@ void bind_stream(nb::module_& module) {
       .def_ro("bytes_in_place", &StreamStats::bytes_in_place)
       .def_ro("bytes_copied", &StreamStats::bytes_copied)
       .def_ro("bytes_read", &StreamStats::bytes_read)
-      .def_ro("bytes_decoded", &StreamStats::bytes_decoded);
+      .def_ro("bytes_decoded", &StreamStats::bytes_decoded)
+      .def("__repr__", [](nb::handle self) {
+        return nb::str(
+                   "StreamStats(tile_rows={0.tile_rows}, depth={0.depth}, stalls={0.stalls}, "
+                   "bytes_in_place={0.bytes_in_place}, bytes_copied={0.bytes_copied}, "
+                   "bytes_read={0.bytes_read}, bytes_decoded={0.bytes_decoded})")
+            .format(self);
+      });
 
   nb::class_<ArrayStream>(module, "ArrayStream")
       .def("__init__", make_stream, "arrays"_a, "budget"_a, "tile"_a, "halo"_a, "copy"_a, "to"_a,

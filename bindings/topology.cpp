@@ -1,5 +1,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
@@ -7,6 +8,15 @@
 #include "memferry/topology/machine.hpp"
 
 namespace memferry::bindings {
+namespace {
+
+using PlaceOrName = std::variant<const Place*, std::string>;
+
+const Place& place_of(const Machine& machine, const PlaceOrName& place) {
+  return place.index() == 0 ? *std::get<0>(place) : machine.find(std::get<1>(place));
+}
+
+}  // namespace
 
 void bind_topology(nb::module_& module) {
   nb::class_<Place>(module, "Place", "Somewhere that bytes can lie. It equals its name.")
@@ -43,7 +53,12 @@ void bind_topology(nb::module_& module) {
       .def_prop_ro("memory", &Machine::memory)
       .def_prop_ro("cache_size", &Machine::cache_size)
       .def("available_memory", &Machine::available_memory)
-      .def("distance", &Machine::distance, "source"_a, "target"_a);
+      .def(
+          "distance",
+          [](const Machine& machine, const PlaceOrName& source, const PlaceOrName& target) {
+            return machine.distance(place_of(machine, source), place_of(machine, target));
+          },
+          "source"_a, "target"_a);
 
   module.def("machine", Machine::current, nb::rv_policy::reference, "This machine's places and limits.");
 }

@@ -6,7 +6,7 @@ function(export_public_names target map folder)
   set(program ${PROJECT_SOURCE_DIR}/cmake/public-names.awk)
   set(scripts ${CMAKE_CURRENT_BINARY_DIR}/${target}.map)
   add_custom_command(OUTPUT ${scripts} DEPENDS ${program} ${headers} ${map}
-                     COMMAND awk -f ${program} ${headers} ${map} > ${scripts} VERBATIM)
+                     COMMAND awk -v release=${PROJECT_VERSION} -f ${program} ${headers} ${map} > ${scripts} VERBATIM)
   target_sources(${target} PRIVATE ${scripts})
   if(MEMFERRY_TESTS)
     list(PREPEND scripts ${PROJECT_SOURCE_DIR}/tests/internals.map)

@@ -26,6 +26,7 @@ FNR == 1 && depth != 0 {
 }
 
 FILENAME ~ /\.map$/ {
+  sub(/@release@/, release)
   printf "%s", $0 ~ /^ *@public@/ ? patterns : $0 "\n"
   next
 }

@@ -19,8 +19,6 @@ for kind in "$@"; do
   cd "$work/$kind"
   "${PYTHON:-python3}" -m venv venv
   venv/bin/pip --quiet install --no-compile "${sources[$kind]}"
-  { venv/bin/memferry demo --scale 0.001 2>&1 || true; } | grep -F 'install memferry[bench]'
-  venv/bin/pip --quiet install --no-compile 'memferry[bench]'
   venv/bin/memferry demo --scale 0.001 --rounds 1 | grep 'All answers agree'
   # shellcheck disable=SC2016 # The backquotes are Markdown's.
   sed -n '/^```python$/,/^```$/{/^```/!p}' "$root/README.md" | venv/bin/python - >/dev/null

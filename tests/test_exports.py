@@ -1,12 +1,13 @@
 """The libraries export what their headers declare, and nothing else."""
 
+import collections
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from memferry import _core
+from memferry import __version__, _core
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = Path(_core.__file__).parent
@@ -18,6 +19,7 @@ LIBRARIES = pytest.mark.parametrize(
     ("library", "headers", "sources"),
     [("libmemferry.so.0", "include", "src"), ("libmemferry_vlink.so.0", "hw/vlink/include", "hw/vlink/sim")],
 )
+OF_CPP = f"MEMFERRY_CXX_{__version__}"
 SYMBOL = re.compile(r"^[0-9a-f ]{16} ([^A]) (.*?)(?:@@?(MEMFERRY\S+))?$", re.MULTILINE)
 NAME = re.compile(r"(?:[a-z ]+ for )?memferry::((?:\w+::)*)~?(\w+)")
 
@@ -48,13 +50,24 @@ def test_every_exported_name_is_in_a_public_header(library, headers, sources):
     code = code_under(headers)
     types, words = types_defined_in(code), set(re.findall(r"\w+", code))
     exported = symbols(SHIPPED / library, "--defined-only")
-    assert {version for _, _, version in exported} - {"MEMFERRY_PRIVATE"} <= (
-        {"MEMFERRY_0.1"} if INSTALLED else {"MEMFERRY_0.1", "MEMFERRY_TESTS"}
-    )
-    public = {name for kind, name, version in exported if version == "MEMFERRY_0.1" and kind not in "bdrt"}
+    versions = {version for _, name, version in exported if not name.startswith("memferry_")}
+    assert versions <= {OF_CPP, "MEMFERRY_PRIVATE", *([] if INSTALLED else ["MEMFERRY_TESTS"])}
+    public = {name for kind, name, version in exported if version == OF_CPP and kind not in "bdrt"}
     owners = {owner_of(name) for name in public if not name.startswith(("memferry_", "__sanitizer_cov"))}
     assert len(owners) > 5
     assert {name for name in owners if name not in (types if name[0].isupper() else words)} == set()
+
+
+def test_each_function_of_c_has_the_version_that_it_came_with():
+    declared = re.findall(
+        r"^\w.*?\b(memferry_\w+)\(", (ROOT / "include/memferry/memferry.h").read_text(), re.M
+    )
+    exported = symbols(SHIPPED / "libmemferry.so.0", "--defined-only")
+    versions = {
+        name: version for _, name, version in exported if name.startswith("memferry_") and version != OF_CPP
+    }
+    assert versions.keys() == set(declared)
+    assert collections.Counter(versions.values()) == {"MEMFERRY_0.1": 46}
 
 
 @LIBRARIES

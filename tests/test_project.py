@@ -12,6 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["base", "topology", "memory", "codec", "move", "cache", "tasks", "flow", "query", "cluster", "cli"]
+# In Python an array at any place is `memory`, since `empty` makes them all.
+LAYER_OF = {**dict.fromkeys(["arena", "device", "npy", "packed", "persistent"], "memory"), "tensors": "move"}
 USES = re.compile(r'^\s*(?:#include "(?:memferry/)?(\w+)/|(?:from|import) memferry\.(\w+))', re.MULTILINE)
 
 
@@ -20,8 +22,10 @@ def test_a_layer_uses_only_those_before_it(top):
     checked = 0
     for path in (ROOT / top).rglob("*"):
         layer = path.relative_to(ROOT / top).parts[0].split(".")[0]
+        layer = LAYER_OF.get(layer, layer) if path.suffix == ".py" else layer
         if layer in LAYERS and path.suffix in (".cpp", ".hpp", ".py"):
             used = {"".join(found) for found in USES.findall(path.read_text())}
+            used = {LAYER_OF.get(name, name) for name in used}
             assert not used & set(LAYERS[LAYERS.index(layer) + 1 :]), path
             checked += 1
     assert checked > 3

@@ -40,9 +40,11 @@ function(add_verilated_model top list)
   file(STRINGS ${list} sources)
   list(TRANSFORM sources PREPEND ${design}/)
   file(GLOB headers ${design}/rtl/*.svh)
+  set(settings ${ARGN})
+  list(FILTER settings INCLUDE REGEX "\\.vlt$")
   set(folder ${CMAKE_CURRENT_BINARY_DIR}/V${top})
   # The low limit keeps 512-bit operations as calls, so there is less to compile.
-  add_custom_command(OUTPUT ${folder}.cpp ${folder}/V${top}.h DEPENDS ${sources} ${headers}
+  add_custom_command(OUTPUT ${folder}.cpp ${folder}/V${top}.h DEPENDS ${sources} ${headers} ${settings}
     COMMAND ${CMAKE_COMMAND} -E rm -rf ${folder}
     COMMAND ${verilator_program} --cc --assert -Wno-fatal -O3 --expand-limit 3 $<$<BOOL:${MEMFERRY_WAVEFORMS}>:--trace>
             $<$<BOOL:${MEMFERRY_WAVEFORMS}>:--trace-structs>

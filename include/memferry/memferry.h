@@ -4,7 +4,7 @@
 /// its other results only with MEMFERRY_OK. Release each handle once, in any order: what one needs of another
 /// stays alive. Releasing null does nothing; no other argument may be null unless its call says so.
 ///
-/// `timeout` bounds a wait, in seconds. 0 does not wait, and MEMFERRY_FOREVER has no limit.
+/// `timeout` bounds a wait, in seconds. 0 or less does not wait, and MEMFERRY_FOREVER has no limit.
 #ifndef MEMFERRY_MEMFERRY_H
 #define MEMFERRY_MEMFERRY_H
 
@@ -17,7 +17,7 @@ extern "C" {
 #endif
 // NOLINTBEGIN(modernize-use-using)
 
-#define MEMFERRY_FOREVER (-1.0)
+#define MEMFERRY_FOREVER 1e300
 
 /// Failures are negative.
 typedef enum memferry_status {
@@ -117,9 +117,9 @@ typedef struct memferry_stream_options {
   uint64_t budget;     ///< Bytes for the tiles being loaded or written, the current and the previous one.
   uint64_t tile;       ///< Rows in a tile, without its halo.
   uint64_t halo;       ///< Rows on each side, as they were before this pass.
-  const char* to;      ///< The place of the tiles. By default, resident bytes are used where they lie.
   bool write_back;     ///< Tiles are writable, and go back to the source as the stream advances.
   bool copy;           ///< Copies resident bytes too, so that later changes do not show in a tile.
+  const char* to;      ///< The place of the tiles. By default, resident bytes are used where they lie.
 } memferry_stream_options;
 
 typedef struct memferry_tile {
@@ -198,6 +198,8 @@ typedef struct memferry_frame memferry_frame;
 /// `codec` is "842", "lz4", "zstd", "raw" or "auto", with an optional level, as in "zstd:9".
 memferry_status memferry_compress(const void* plain, size_t size, const char* codec, unsigned threads,
                                   memferry_buffer** frame, memferry_error* error);
+
+/// It takes as much memory as the frame holds. To bound that, ask memferry_frame_plain_size first.
 memferry_status memferry_decompress(const void* frame, size_t size, unsigned threads, memferry_buffer** plain,
                                     memferry_error* error);
 

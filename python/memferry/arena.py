@@ -1,14 +1,15 @@
 """Heaps at a place, and NumPy's allocations in them."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from memferry import _core
 from memferry.base import Size, to_bytes
 
 
-class ArenaStats(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class ArenaStats:
     used: int
     """Bytes in live arrays."""
     peak: int
@@ -52,7 +53,7 @@ class Arena:
 
 
 @contextlib.contextmanager
-def place(where: str | _core.Place | Arena, *, spill: bool = False) -> Iterator[None]:
+def place(where: str | _core.Place | Arena, /, *, spill: bool = False) -> Iterator[None]:
     """Make NumPy allocate at a place or in an arena, in this thread or asyncio task.
 
     The arrays outlive the block. A full node raises MemoryError, unless `spill` lets pages go to

@@ -1,7 +1,6 @@
 """Arrays at a place."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy.typing as npt
 
 from memferry import _core
 from memferry.arena import Arena
-from memferry.base import StrPath, at_least, naming
+from memferry.base import at_least
 from memferry.device import dlpack
 from memferry.device.array import DeviceArray
 from memferry.device.ends import End, device_end
@@ -19,9 +18,6 @@ from memferry.packed import PackedArray
 Array = npt.NDArray[Any]
 
 MOST_AXES = 64  # NumPy's limit.
-LONGEST_NPY_HEADER = 1 << 19
-_LONGEST_DTYPE = 500_000  # With any shape, it fits in such a header.
-_DEEPEST_DTYPE = 64  # Python's parser, which reads a description, gives up at 100.
 _DEVICE_KINDS = ("gpu", "cl", "card")
 
 
@@ -76,19 +72,6 @@ def plain_layout(shape: int | Sequence[int], dtype: npt.DTypeLike) -> tuple[tupl
     return tuple(lengths), item.dtype
 
 
-def description_of(dtype: np.dtype[Any]) -> Any:
-    """Return `dtype` as a `.npy` header has it. Raises ValueError for one that could not be read back."""
-    level = [dtype]
-    for _ in range(_DEEPEST_DTYPE + 1):
-        level = [one.base[name] for one in level for name in one.base.names or ()]
-    if level:
-        raise ValueError(f"a dtype's fields may nest {_DEEPEST_DTYPE} deep at most; flatten them")
-    description = np.lib.format.dtype_to_descr(np.lib.format.drop_metadata(dtype))
-    if len(repr(description).encode()) > _LONGEST_DTYPE:
-        raise ValueError(f"a dtype's fields may take {_LONGEST_DTYPE} bytes at most to describe; use fewer")
-    return description
-
-
 def where(data: object) -> dict[str, int]:
     """Return how many of the bytes of `data` lie at each place. Untouched pages lie nowhere.
 
@@ -131,24 +114,3 @@ def require_plain(array: Array | End) -> None:
     """Raise ValueError if the items of `array` are references, whose bytes must not be copied."""
     if array.dtype.hasobject:
         raise ValueError(f"items of dtype {array.dtype} are references, not bytes; use a fixed-size dtype")
-
-
-def map_npy(path: StrPath, write: bool) -> Array:
-    """Map a `.npy` file, or raise an error that says what is wrong with it."""
-    path = os.path.expanduser(path)
-    size = _core.File.open(path).size()
-    try:
-        # Mode "r+" would lengthen a truncated file with zeros, so "r" checks it first.
-        with naming(path):
-            for mode in ("r", "r+") if write else ("r",):
-                array: Array = np.lib.format.open_memmap(path, mode, max_header_size=LONGEST_NPY_HEADER)
-        return array
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:  # NumPy's header parser lets several kinds through.
-        cause = "it is empty" if size == 0 else error
-        if "mmap length" in str(error):
-            cause = f"it is truncated: its header promises more than its {size} bytes"
-        if "max_header_size" in str(error):
-            cause = f"its header has more than {LONGEST_NPY_HEADER} bytes"
-        raise ValueError(f"cannot read {path} as a .npy file: {cause}") from None

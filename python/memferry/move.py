@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +74,8 @@ def fill(dst: object, value: int = 0, *, engine: str | None = None, after: Ticke
     return copy(to, np.broadcast_to(item, to.shape), engine=engine, after=after)
 
 
-class Plan(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Plan:
     """How a copy would go."""
 
     engines: list[str]  # One; or two, with staging between them; or none.
@@ -94,7 +95,8 @@ def plan(dst: object, src: object, *, compress: bool | None = None) -> Plan:
     return Plan(*_core.plan_copy(to, source, compress))
 
 
-class LeftBehind(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class LeftBehind:
     """Bytes that a migration could not move."""
 
     address: int
@@ -123,7 +125,7 @@ def migrate(
     >>> migrate(np.ones(1000), "fast").report().left
     []
     """
-    threads = min(at_least(0, threads or 0, "threads"), 1024)
+    threads = 0 if threads is None else min(at_least(1, threads, "threads"), 1024)
     if isinstance(data, Arena):
         return _core.migrate_arena(data._native, str(place), threads)
     arrays = [as_array(one) for one in (data if isinstance(data, list | tuple) else [data])]

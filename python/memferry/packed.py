@@ -10,6 +10,7 @@ from memferry import _core
 from memferry._core import Place, Region
 from memferry.device.array import Copies
 from memferry.device.ends import End
+from memferry.npy import describe
 
 
 class PackedArray:
@@ -97,8 +98,6 @@ class PackedArray:
 
     def _settled(self) -> tuple[Region, _core.ArrayInfo]:
         """Return its bytes and what they hold, once the copies under way have ended."""
-        from memferry.codec.arrays import describe  # The codec imports `memory`, which imports this.
-
         self._copies.wait()
         return self._region, describe(self._dtype, self._shape, False, 0)
 

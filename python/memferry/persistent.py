@@ -11,7 +11,8 @@ import numpy.typing as npt
 
 from memferry import _core
 from memferry.device.array import DeviceArray
-from memferry.memory import as_array, description_of, plain_layout, require_plain
+from memferry.memory import as_array, plain_layout, require_plain
+from memferry.npy import description_of
 
 # Starts a note that gives an array's dtype and shape, as the header of a .npy file does.
 _NUMPY = b"numpy "

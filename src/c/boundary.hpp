@@ -33,10 +33,6 @@ memferry_status guarded(memferry_error* error, Action action) noexcept {
   }
 }
 
-[[nodiscard]] inline Deadline deadline_of(double timeout) {
-  return timeout < 0 ? kNever : deadline_after(timeout);
-}
-
 [[nodiscard]] inline memferry_status in_time(bool met) noexcept {
   return met ? MEMFERRY_OK : MEMFERRY_TIMEOUT;
 }

@@ -40,7 +40,7 @@ memferry_status memferry_entry_wait(const memferry_entry* entry, double timeout,
                                     memferry_error* error) {
   return guarded(error, [&] {
     const Entry& access = entry->entry;
-    const bool ended = access.prepare(deadline_of(timeout));
+    const bool ended = access.prepare(deadline_after(timeout));
     if (entry->on_device) {
       if (!ended) return MEMFERRY_TIMEOUT;
       *bytes = handle_of(access.wait_for_copy());

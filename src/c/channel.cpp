@@ -26,11 +26,11 @@ memferry_status memferry_sender_open(const char* name, uint64_t capacity, memfer
 
 memferry_status memferry_sender_push(memferry_sender* sender, const void* data, size_t size, double timeout,
                                      memferry_error* error) {
-  return guarded(error, [&] { return in_time(sender->push(span_at(data, size), deadline_of(timeout))); });
+  return guarded(error, [&] { return in_time(sender->push(span_at(data, size), deadline_after(timeout))); });
 }
 
 memferry_status memferry_sender_close(memferry_sender* sender, double timeout, memferry_error* error) {
-  return guarded(error, [&] { return in_time(sender->close(deadline_of(timeout))); });
+  return guarded(error, [&] { return in_time(sender->close(deadline_after(timeout))); });
 }
 
 void memferry_sender_release(memferry_sender* sender) { delete sender; }
@@ -44,7 +44,7 @@ memferry_status memferry_receiver_pop(memferry_receiver* receiver, double timeou
                                       size_t* size, memferry_error* error) {
   return guarded(error, [&] {
     if (std::exchange(receiver->holds_message, false)) receiver->release();
-    const std::optional<NamedMessage> message = receiver->peek(deadline_of(timeout));
+    const std::optional<NamedMessage> message = receiver->peek(deadline_after(timeout));
     if (!message) return receiver->drained() ? MEMFERRY_END : MEMFERRY_TIMEOUT;
     receiver->holds_message = true;
     *data = message->bytes.data();

@@ -15,7 +15,7 @@ memferry_status memferry_copy(const memferry_buffer* dst, const memferry_buffer*
 }
 
 memferry_status memferry_ticket_wait(const memferry_ticket* ticket, double timeout, memferry_error* error) {
-  return guarded(error, [&] { return in_time(ticket->wait(deadline_of(timeout))); });
+  return guarded(error, [&] { return in_time(ticket->wait(deadline_after(timeout))); });
 }
 
 void memferry_ticket_cancel(const memferry_ticket* ticket) { ticket->cancel(); }

@@ -9,6 +9,9 @@ struct memferry_stream {
   std::uint64_t row_size;
 };
 
+// A field that was added in padding would not change struct_size.
+static_assert(offsetof(memferry_stream_options, to) + sizeof(const char*) == sizeof(memferry_stream_options));
+
 namespace {
 
 StreamedArray rows_of(const memferry_buffer& source, std::uint64_t row_size) {

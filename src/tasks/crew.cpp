@@ -95,7 +95,7 @@ Domain& Crew::domain_of(const Place& place) const noexcept {
 
 void Crew::start_threads() {
   threads_.reserve(workers_.size());
-  Parker& parker = task_parker();
+  detail::Parker& parker = task_parker();
   // Workers run the program's code, and what that starts inherits their mask.
   sigset_t blocked;
   pthread_sigmask(SIG_SETMASK, nullptr, &blocked);

@@ -81,7 +81,7 @@ class alignas(kApart) Worker {
   Worker(Crew& owner, unsigned number, Domain& of_group);
 
   /// The thread's whole life.
-  void work(Parker& parker);
+  void work(detail::Parker& parker);
 
   /// Sets the running fiber aside until its resume().
   void suspend() noexcept;
@@ -289,7 +289,7 @@ inline bool Worker::active() const noexcept { return index < crew.active.load(st
 
 /// Parks tasks, for every Crew of the process. The first call in a process starts the timer's thread.
 /// Requires: no two threads call it at once.
-[[nodiscard]] Parker& task_parker();
+[[nodiscard]] detail::Parker& task_parker();
 
 }  // namespace tasks
 }  // namespace memferry

@@ -127,13 +127,13 @@ class ParkingLot {
   Deadline next_tick_ = kNever;
 };
 
-class TaskParker final : public Parker {
+class TaskParker final : public detail::Parker {
  public:
   void park(const ParkWord& word, std::uint32_t expected, Deadline deadline) override {
     Worker* worker = this_worker();
     if (worker == nullptr) {
       // The child of a fork made under a KeepThread, which has put this Parker back.
-      set_thread_parker(nullptr);
+      detail::set_thread_parker(nullptr);
       return;
     }
     ParkingLot& lot = *lot_;
@@ -159,7 +159,7 @@ class TaskParker final : public Parker {
 
 }  // namespace
 
-Parker& task_parker() {
+detail::Parker& task_parker() {
   // Never destroyed, and not a guarded static, which a fork could leave locked.
   static TaskParker* parker = nullptr;
   if (parker == nullptr) parker = new TaskParker;

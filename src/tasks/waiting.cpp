@@ -35,7 +35,7 @@ void detail::Joinable::throw_left_in_parent() {
 }
 
 [[gnu::noinline]] bool detail::Joinable::park_until(Deadline deadline) {
-  if (!has_thread_parker() && comes_soon([this] { return done(); })) return true;
+  if (!detail::has_thread_parker() && comes_soon([this] { return done(); })) return true;
   while (deadline == kNever || Clock::now() < deadline) {
     const std::uint32_t state = state_.fetch_or(kAwaited, std::memory_order_acquire) | kAwaited;
     if ((state & kDone) == 0) park(state_, state, deadline);
@@ -87,7 +87,7 @@ void ConditionVariable::wait(std::unique_lock<Mutex>& lock, Deadline deadline) {
 
 [[gnu::noinline]] void this_task::yield() {
   tasks::Worker* worker = tasks::worker_at_entry;
-  if (worker != nullptr && has_thread_parker()) {
+  if (worker != nullptr && detail::has_thread_parker()) {
     worker->yield();
   } else {
     sched_yield();

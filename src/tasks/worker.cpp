@@ -15,7 +15,7 @@ constexpr std::size_t kSparesPerWorker = 16;
 
 // A task that forks is a plain thread in the child.
 [[maybe_unused]] const int kLeaveCrewInChild = pthread_atfork(nullptr, nullptr, [] {
-  if (std::exchange(worker_at_entry, nullptr) != nullptr) set_thread_parker(nullptr);
+  if (std::exchange(worker_at_entry, nullptr) != nullptr) detail::set_thread_parker(nullptr);
 });
 
 Worker& worker_after_task() noexcept {
@@ -56,7 +56,7 @@ Worker::Worker(Crew& owner, unsigned number, Domain& of_group)
   spares_.reserve(kSparesPerWorker);
 }
 
-[[gnu::noinline]] void Worker::work(Parker& parker) {
+[[gnu::noinline]] void Worker::work(detail::Parker& parker) {
   worker_at_entry = this;
   exceptions = reinterpret_cast<ExceptionGlobals*>(abi::__cxa_get_globals());
   error_number = &errno;
@@ -65,9 +65,9 @@ Worker::Worker(Crew& owner, unsigned number, Domain& of_group)
     if (task == nullptr) break;
     if (Fiber& fiber = carrier_for(task); &fiber != &home_) {
       // Only tasks park through it: this stack has nothing to switch to.
-      set_thread_parker(&parker);
+      detail::set_thread_parker(&parker);
       switch_to(fiber, Fate::none);
-      set_thread_parker(nullptr);
+      detail::set_thread_parker(nullptr);
     } else {
       first_task_ = nullptr;
       task->dispensable ? refuse(*task) : crew.without_stack.push(*task);
@@ -173,7 +173,7 @@ void Worker::yield() noexcept {
 bool Worker::run_nested(Task& task) noexcept {
   Fiber& fiber = *running_;
   const bool needed_elsewhere = crew.urgent.load(std::memory_order_relaxed) > 0 || !active();
-  if (needed_elsewhere && has_thread_parker()) return false;
+  if (needed_elsewhere && detail::has_thread_parker()) return false;
   if (fiber.context.room() < crew.stack_size || !take_back(task)) return false;
   // If the child waits, the fiber must go on where both may run.
   Domain* const domain = fiber.domain;

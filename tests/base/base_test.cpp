@@ -75,14 +75,14 @@ TEST(Condition, LosesNoWakeUp) {
 
 TEST(Parker, TakesOverItsThreadsWaits) {
   // Runs "another task", which sets the event, in place of sleeping.
-  static struct : Parker {
+  static struct : detail::Parker {
     Event event;
     int wakes = 0;
     void park(const ParkWord&, std::uint32_t, Deadline) override { event.set(); }
     void wake(const ParkWord&, int) noexcept override { ++wakes; }
   } parker;
   EXPECT_TRUE(holds_in_child([] {
-    set_thread_parker(&parker);
+    detail::set_thread_parker(&parker);
     return parker.event.wait() && parker.wakes == 1;
   }));
 }

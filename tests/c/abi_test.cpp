@@ -187,7 +187,8 @@ TEST_F(CAbi, AChannelCarriesMessagesAndEnds) {
   const void* data = nullptr;
   std::size_t size = 0;
   ASSERT_OK(memferry_receiver_open(name.c_str(), receiver.out(), &error));
-  EXPECT_EQ(memferry_receiver_pop(receiver, 0.001, &data, &size, &error), MEMFERRY_TIMEOUT);
+  for (const double timeout : {0.001, 0.0, -1.0})
+    EXPECT_EQ(memferry_receiver_pop(receiver, timeout, &data, &size, &error), MEMFERRY_TIMEOUT);
   ASSERT_OK(memferry_sender_open(name.c_str(), 64 * KiB, sender.out(), &error));
   const std::size_t sizes[] = {5, 0, 200'000, 1};
   const std::jthread sending([&] {

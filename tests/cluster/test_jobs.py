@@ -129,7 +129,7 @@ def test_closing_leaves_no_results_on_the_scheduler(cluster):
 
 def test_cancelling_stops_the_parts_and_leaves_no_file(cluster, folder):
     before = set(cluster.client.who_has())
-    arguments = np.arange(5000), whole(X), out(to=folder / "y.npy")
+    arguments = np.arange(5000), whole(X), out(output=folder / "y.npy")
     run = cluster.submit(Job(lambda *_: time.sleep(0.02), *arguments, parts=5000))
     eventually(lambda: run.progress > 0)
     assert run.cancel()
@@ -158,7 +158,7 @@ def test_a_chain_that_is_cancelled_at_any_time_leaves_nothing_on_the_workers(clu
 def test_a_functions_error_names_its_rows_and_keeps_the_old_file(cluster, folder):
     (folder / "y.npy").write_text("old")
     with pytest.raises(ZeroDivisionError, match="in rows 5 to 10, on host of tcp"):
-        cluster.run(Job(lambda y, part: 1 / (part.index - 1), out(10, int, to=folder / "y.npy"), parts=2))
+        cluster.run(Job(lambda y, part: 1 / (part.index - 1), out(10, int, output=folder / "y.npy"), parts=2))
     assert [(path.name, path.read_text()) for path in folder.iterdir()] == [("y.npy", "old")]
 
 
@@ -168,7 +168,7 @@ def test_files_of_arrays_plain_and_packed(cluster, folder, shared):
     np.save(folder / "x.npy", x)
     mf.codec.save(folder / "x.mfz", np.ascontiguousarray(x))
     sources = rows(folder / "x.npy", shared=shared), whole(folder / "x.mfz", shared=shared)
-    own = inout(folder / "x.mfz", halo=2, shared=shared, to=folder / "y.npy")
+    own = inout(folder / "x.mfz", halo=2, shared=shared, output=folder / "y.npy")
     before = cluster.transfers.stats.plain_bytes
     y = cluster.run(Job(lambda a, b, y, part: y[part.interior].__iadd__(a + b[-1]), *sources, own, parts=2))
     assert y.tolist() == np.load(folder / "y.npy").tolist() == (2 * x + x[-1]).tolist()
@@ -186,7 +186,7 @@ def test_each_shared_file_goes_to_one_part(cluster, folder):
 def test_the_clients_memory_stays_flat(cluster, folder):
     def peak_with(megabytes):
         np.lib.format.open_memmap(folder / "x.npy", "w+", "u1", (megabytes << 20,))
-        job = Job(lambda x: None, inout(folder / "x.npy", to=folder / "y.npy"), parts=megabytes // 2)
+        job = Job(lambda x: None, inout(folder / "x.npy", output=folder / "y.npy"), parts=megabytes // 2)
         Path("/proc/self/clear_refs").write_text("5")
         assert len(cluster.run(job)) == megabytes << 20
         return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
@@ -230,7 +230,7 @@ def test_a_damaged_chunk_is_an_error(cluster, folder):
         (lambda: Job(np.sum, rows("missing.npy")), FileNotFoundError, "missing.npy"),
         (lambda: Job(np.sum, rows("missing.npy", shared=True)), FileNotFoundError, "missing.npy"),
         (lambda: Job(len, files("missing/*.arrow")), FileNotFoundError, "no files"),
-        (lambda: Job(np.add, X, out(to="missing/y.npy")), FileNotFoundError, "no folder"),
+        (lambda: Job(np.add, X, out(output="missing/y.npy")), FileNotFoundError, "no folder"),
         (lambda: Job(len, whole(np.broadcast_to(0, 1 << 45)), parts=1), MemoryError, "needs 256 TiB"),
     ],
 )

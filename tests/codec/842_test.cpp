@@ -47,9 +47,9 @@ TEST(Errors842, NameTheCauseAndTheWayOut) {
   Bytes plain = random_bytes(100, 1), stream = packed_842(plain), small(99);
   EXPECT_TRUE(fails(ErrorKind::invalid_argument, "give it 120", [&] { (void)encode842(small, plain); }));
   EXPECT_TRUE(fails(ErrorKind::invalid_argument, "more than 99 bytes", [&] { decode842(small, stream); }));
-  EXPECT_TRUE(fails(ErrorKind::invalid_argument, "stops before", [&] { decode842(plain, {}); }));
+  EXPECT_TRUE(fails(ErrorKind::io, "stops before", [&] { decode842(plain, {}); }));
   stream[3] ^= std::byte{1};
-  EXPECT_TRUE(fails(ErrorKind::invalid_argument, "CRC; it is damaged", [&] { decode842(plain, stream); }));
+  EXPECT_TRUE(fails(ErrorKind::io, "CRC; it is damaged", [&] { decode842(plain, stream); }));
 }
 
 // Runs once for each instruction set.

@@ -284,7 +284,7 @@ def test_zarr_finds_842_by_its_entry_point(folder):
         import zarr
         data = np.arange(60_000).reshape(300, 200)
         for version, config in (
-            (2, {"id": "842", "shuffle": 8}),
+            (2, {"id": "memferry.842", "shuffle": 8}),
             (3, {"name": "memferry.842", "configuration": {"shuffle": 8}}),
         ):
             path = f"{sys.argv[1]}/{version}.zarr"

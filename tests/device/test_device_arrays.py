@@ -56,7 +56,7 @@ def test_a_device_is_listed_and_gives_back_what_is_idle(place):
     assert mf.device_memory(place).idle >= 1 << 20 and mf.device_memory(place).pinned >= 1 << 20
     gc.collect()
     mf.trim_device(place)
-    assert mf.device_memory(place)[1:] == (0, 0)
+    assert mf.device_memory(place).idle == mf.device_memory(place).pinned == 0
     with pytest.raises(ValueError, match="there are gpu and cl"):
         mf.devices("tpu")
 

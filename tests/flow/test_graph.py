@@ -42,7 +42,10 @@ def test_a_stream_through_ordered_replicas(folder, schedule):
     g = graph_of(mf.stream(folder / "x.npy", tile=999) >> (mf.kernel(np.sqrt) * 3).ordered() >> parts.append)
     g.run(schedule)
     assert np.array_equal(np.concatenate(parts), np.sqrt(numbers))
-    assert [edge[:3] for edge in g.stats] == [("Stream", "sqrt", 51), ("sqrt", "append", 51)]
+    assert [(edge.producer, edge.consumer, edge.messages) for edge in g.stats] == [
+        ("Stream", "sqrt", 51),
+        ("sqrt", "append", 51),
+    ]
 
 
 @SCHEDULES

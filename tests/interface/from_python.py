@@ -1,6 +1,7 @@
 """The public names of the package, and the command's arguments, flags and settings."""
 
 import ast
+import dataclasses
 import enum
 import functools
 import importlib
@@ -10,11 +11,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.feather
 import typer
 from entries import Entry, signature
 
 import memferry
+from memferry.cli import probe
+from memferry.cli.bench.race import Row
 from memferry.cli.main import app
+from memferry.device.places import DeviceInfo
+from memferry.query.plan import ROUTES
 
 MODULES = ["", ".codec", ".codec.numcodecs", ".codec.zarr", ".cluster", ".cluster.transfer"]
 
@@ -76,6 +83,35 @@ def command(root: Path) -> Iterator[Entry]:
             r'(?:getenv\(|from_environment\(|envvar=)"(MEMFERRY_\w+)"', path.read_text()
         ):
             yield Entry(f"${setting}")
+
+
+def json_keys(folder: Path) -> Iterator[Entry]:
+    pa.feather.write_feather(pa.table({"a": [1]}), folder / "t")
+    samples = {
+        "probe --json": probe._report(),
+        "query --explain --format json": [
+            dataclasses.asdict(memferry.explain("from t", {"t": folder / "t"})[0])
+            | {"routes": ROUTES, "reasons": {}}
+        ],
+        "bench --json": [dict.fromkeys(field.name for field in dataclasses.fields(Row))],
+    }
+    # These depend on the machine.
+    samples["probe --json"]["devices"] = [
+        dict.fromkeys(field.name for field in dataclasses.fields(DeviceInfo))
+    ]
+    samples["probe --json"]["profile"]["values"] = {}
+    for name, sample in samples.items():
+        yield from (Entry(f"memferry {name} gives {path}") for path in sorted(set(_paths(sample, ""))))
+
+
+def _paths(value: object, path: str) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield f"{path}.{key}"
+            yield from _paths(inner, f"{path}.{key}")
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _paths(inner, f"{path}[]")
 
 
 def _option(head: str, option: Any) -> Iterator[Entry]:

@@ -32,8 +32,8 @@ def test_python():
     check("python", list(from_python.package()))
 
 
-def test_the_command():
-    check("command", list(from_python.command(ROOT)))
+def test_the_command(folder):
+    check("command", [*from_python.command(ROOT), *from_python.json_keys(folder)])
 
 
 @needs_clang

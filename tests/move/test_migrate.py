@@ -55,8 +55,8 @@ def test_the_promise_does_not_cover_the_gaps_of_a_strided_array(monkeypatch):
 
 def test_a_report_names_its_causes():
     assert move._report(1, 2, 3, [(4096, 5, 0), (8192, 6, 4)]).left == [
-        (4096, 5, "no_room"),
-        (8192, 6, "cancelled"),
+        move.LeftBehind(4096, 5, "no_room"),
+        move.LeftBehind(8192, 6, "cancelled"),
     ]
 
 
@@ -66,6 +66,6 @@ def test_bad_arguments(folder):
     with pytest.raises(ValueError, match="no memory node"):
         mf.migrate(np.ones(1), f"file:{folder}")
     with pytest.raises(ValueError, match="threads"):
-        mf.migrate(np.ones(1), LOCAL, threads=-1)
+        mf.migrate(np.ones(1), LOCAL, threads=0)
     with pytest.raises(TypeError, match="array or a buffer"):
         mf.migrate([1, 2], LOCAL)

@@ -230,12 +230,12 @@ def test_explain_says_what_would_come_from_the_cache(folder, layout):
         return {route: round(size / 2.4e6) for route, size in plan.routes.items() if size > 1.1e6}
 
     before = routes("b", cache)
-    assert list(before) == ["copied into the cache"] and cache.stats.bytes_copied < 1.1e6
-    assert "direct reads into pooled buffers" in routes("b, c", mf.Cache("local", "2MiB"))
+    assert list(before) == ["into_cache"] and cache.stats.bytes_copied < 1.1e6
+    assert "direct" in routes("b, c", mf.Cache("local", "2MiB"))
     by_sql(files, ["b"], cache=cache)
-    assert list(routes("b", cache)) == ["from the cache"]
+    assert list(routes("b", cache)) == ["cache"]
     if layout in ("batches", "parquet"):
-        assert routes("b, c, d", cache) == {"from the cache": 1, "copied into the cache": 2}
+        assert routes("b, c, d", cache) == {"cache": 1, "into_cache": 2}
 
 
 @pytest.mark.parametrize(
@@ -283,3 +283,31 @@ def test_the_budget_bounds_what_is_outside_the_cache(folder):
     """
     rows, growth = map(int, run_python(code, path).split())
     assert rows == 50_000_000 and growth < (16 + 32 + 32) << 20
+
+
+def test_parquet_columns_of_one_name_are_told_apart(folder):
+    pq.write_table(pa.table([[1], [20], [300]], ["a", "a", "b"]), folder / "t")
+    found = mf.sql("select a_1, b from t", {"t": folder / "t"}, cache=mf.Cache("local", "16MiB"))
+    assert found.to_pylist() == [{"a_1": 20, "b": 300}]
+
+
+@pytest.mark.parametrize("layout", ["parquet", *LAYOUTS])
+def test_an_extension_type_that_is_registered_between_two_scans_shows_in_the_second(folder, layout):
+    class Period(pa.ExtensionType):
+        def __init__(self):
+            super().__init__(pa.int64(), "test.period")
+
+        def __arrow_ext_serialize__(self):
+            return b""
+
+        @classmethod
+        def __arrow_ext_deserialize__(cls, storage, serialized):
+            return cls()
+
+    files = write(folder, pa.table({"p": Period().wrap_array(pa.array(range(1000)))}), layout)
+    assert mf.scan(files).read_all().schema.types == [pa.int64()]
+    pa.register_extension_type(Period())
+    try:
+        assert mf.scan(files).read_all().schema.types == [Period()]
+    finally:
+        pa.unregister_extension_type("test.period")

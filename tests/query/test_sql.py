@@ -104,9 +104,9 @@ def test_explain_tells_columns_bytes_and_route_without_reading_them(large, folde
     for _ in range(2):
         plans = mf.explain("select sum(t.b) from t join p on t.a = p.c", {"t": large, "p": folder / "p"})
         arrow, parquet = sorted(plans, key=lambda plan: plan.format)
-        assert (arrow.columns, arrow.routes) == (["a", "b"], {"direct reads into pooled buffers": 32_000_000})
-        assert (parquet.table, parquet.columns, list(parquet.routes)) == ("p", ["c"], ["DuckDB's own reader"])
-        assert "no recent scan" in arrow.reasons["direct reads into pooled buffers"][0]
+        assert (arrow.columns, arrow.routes) == (["a", "b"], {"direct": 32_000_000})
+        assert (parquet.table, parquet.columns, list(parquet.routes)) == ("p", ["c"], ["duckdb"])
+        assert "no recent scan" in arrow.reasons["direct"][0]
 
 
 def test_explain_follows_a_file_from_cold_to_resident(folder):
@@ -131,7 +131,7 @@ def test_explain_reads_no_body_that_a_scan_would_take_from_the_page_cache(folder
     lists = pa.FixedSizeListArray.from_arrays(NUMBERS["b"].combine_chunks(), 4)
     path = write_arrow(folder / "t", pa.table({"lists": lists}), **how)
     (plan,) = mf.explain("from t", {"t": path}, budget="16MiB")
-    assert plan.routes["prefetched into the page cache"] >= 16_000_000
+    assert plan.routes["page_cache"] >= 16_000_000
     assert resident_bytes(path) < 100_000
 
 

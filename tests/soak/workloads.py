@@ -112,6 +112,23 @@ def copies(trial, inputs, rng):
 
 
 @workload(forks=True)
+def arenas(trial, inputs, rng):
+    wanted = inputs.values[some_rows(rng)]
+
+    def act():
+        arena = mf.Arena("local", rng.choice([None, "4MiB"]), spill=True)
+        with mf.place(arena):
+            parts = [part.copy() for part in np.array_split(wanted, rng.randint(1, 200))]
+        # Where the kernel's calls are forbidden it fails, and the bytes must still be there.
+        with contextlib.suppress(OSError if os.environ.get("SOAK_CONFINED") else ()):
+            mf.migrate(rng.choice([arena, parts]), "big", exclusive=rng.random() < 0.5).wait()
+        del arena
+        same(np.concatenate(parts), wanted)
+
+    yield act
+
+
+@workload(forks=True)
 def packed_memory(trial, inputs, rng):
     wanted = inputs.values[some_rows(rng)]
 
@@ -383,7 +400,7 @@ def cluster_jobs(trial, inputs, rng):
 
     def act():
         first = Job(add, rows(source), out(), parts=12, codec=rng.choice(["auto", "raw", "842", "lz4"]))
-        future = inputs.cluster.submit(Job(add, first, out(to=path)))
+        future = inputs.cluster.submit(Job(add, first, out(output=path)))
         try:
             if "killed worker" in trial.faults.chosen:
                 share = rng.uniform(0.1, 0.8)

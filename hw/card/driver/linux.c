@@ -360,7 +360,8 @@ static int probe(struct pci_dev* pci, const struct pci_device_id* id) {
   find_interrupt(card);
   pci_set_drvdata(pci, card);
   error = mfcard_start(&card->core, erase) ?: misc_register(&card->file);
-  if (error == -EUCLEAN || error == -EPROTONOSUPPORT || error == -EMEDIUMTYPE)
+  if (error == -EPROTONOSUPPORT) dev_err(&pci->dev, "it is left as it is; upgrade the driver\n");
+  if (error == -EUCLEAN || error == -EMEDIUMTYPE)
     dev_err(&pci->dev, "it is left as it is; the parameter erase=1 forgets every name\n");
   if (error) shut_down(card);
   return error;

@@ -22,7 +22,7 @@ target_compile_options(memferry_vlink PRIVATE
 target_link_options(memferry_vlink PRIVATE LINKER:-Bsymbolic-functions)
 export_public_names(memferry_vlink vlink.map ../include)
 set_target_properties(memferry_vlink PROPERTIES
-  EXPORT_NAME vlink SOVERSION ${PROJECT_VERSION_MAJOR} INSTALL_RPATH $ORIGIN
+  EXPORT_NAME vlink SOVERSION 0 INSTALL_RPATH $ORIGIN
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 install(TARGETS memferry_vlink EXPORT memferry LIBRARY DESTINATION lib COMPONENT sdk)

@@ -14,7 +14,7 @@ enum class ErrorKind {
   cancelled,         ///< The work was cancelled before it ended.
 };
 
-/// The one exception that memferry throws. Its message names the cause and the way out.
+/// What memferry throws, apart from std::bad_alloc. Its message names the cause and the way out.
 class Error : public std::exception {
  public:
   Error(ErrorKind kind, const std::string& message, int system_code = 0)

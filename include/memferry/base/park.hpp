@@ -1,5 +1,5 @@
-/// Waiting. Every wait in memferry parks on a 32-bit word and is woken through it, so a scheduler
-/// that installs a Parker frees its worker whenever a task waits.
+/// Waiting. Every wait in memferry parks on a 32-bit word and is woken through it, so the
+/// Scheduler frees its worker whenever a task waits.
 #pragma once
 
 #include <atomic>
@@ -25,6 +25,8 @@ void park(const ParkWord& word, std::uint32_t expected, Deadline deadline = kNev
 /// first. It uses only the word's address, and makes no system call unless a thread sleeps.
 void wake(const ParkWord& word, int count = INT32_MAX) noexcept;
 
+namespace detail {
+
 /// Another way to sleep than blocking the thread.
 class Parker {
  public:
@@ -44,6 +46,8 @@ Parker* set_thread_parker(Parker* parker) noexcept;
 /// Whether the calling thread parks through a Parker. If so, parking is cheap and spinning holds up others.
 [[nodiscard]] bool has_thread_parker() noexcept;
 
+}  // namespace detail
+
 /// In its scope a task's waits block its worker, so the task stays in one thread and no other runs there.
 /// It is for code that waits while it holds something of the thread's: a std::mutex, or Python's state.
 /// What it waits for must not need this worker. In a plain thread it does nothing.
@@ -52,10 +56,10 @@ class KeepThread {
   KeepThread() = default;
   KeepThread(const KeepThread&) = delete;
   KeepThread& operator=(const KeepThread&) = delete;
-  ~KeepThread() { set_thread_parker(parker_); }
+  ~KeepThread() { detail::set_thread_parker(parker_); }
 
  private:
-  Parker* parker_ = set_thread_parker(nullptr);
+  detail::Parker* parker_ = detail::set_thread_parker(nullptr);
 };
 
 /// One short pause in a loop that spins.

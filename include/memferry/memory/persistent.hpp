@@ -59,7 +59,7 @@ class Store;
 /// Any thread of any process may call any member.
 class PersistentStore {
  public:
-  /// Throws ErrorKind::unavailable unless `place` is a folder or device of persistent memory.
+  /// Throws ErrorKind::unavailable unless `place` is a card, or a folder or device of persistent memory.
   explicit PersistentStore(std::string_view place);
 
   [[nodiscard]] const Place& place() const noexcept;

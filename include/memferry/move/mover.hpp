@@ -59,7 +59,7 @@ class Mover {
   /// Waits for the copies in flight.
   ~Mover();
 
-  /// The process's Mover, with the dsa, cpu, file, cuda, opencl and packed engines. It is never destroyed.
+  /// The process's Mover, with every engine that memferry has. It is never destroyed.
   [[nodiscard]] static Mover& shared();
 
   /// The ends may overlap, unless through two mappings of one file.

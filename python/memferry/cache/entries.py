@@ -11,7 +11,8 @@ from memferry import _core
 from memferry._core import Place, Ticket
 from memferry.base import Size, to_bytes
 from memferry.device.array import DeviceArray, on_card, require_ascending
-from memferry.memory import Array, array_over, as_array, empty, is_device, map_npy, require_plain
+from memferry.memory import Array, array_over, as_array, empty, is_device, require_plain
+from memferry.npy import map_npy
 from memferry.packed import PackedArray
 
 Placement = Callable[[Array], str | Place | None]

@@ -10,10 +10,10 @@ import numpy as np
 
 from memferry import _core
 from memferry.base import Size, at_least, to_bytes
-from memferry.codec.arrays import describe
 from memferry.codec.frames import Frame, is_frame_file
 from memferry.device.array import DeviceArray, on_card
-from memferry.memory import Array, as_array, is_device, map_npy, require_plain
+from memferry.memory import Array, as_array, is_device, require_plain
+from memferry.npy import describe, map_npy
 from memferry.packed import PackedArray
 
 Position = slice | Array

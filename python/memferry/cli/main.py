@@ -240,7 +240,7 @@ def bench(
     scale: Scale = 2,
     rounds: Rounds = 5,
     only: Annotated[
-        str, typer.Option(metavar="REGEX", help="Show only these cases. The cluster bench runs no others.")
+        str, typer.Option(metavar="REGEX", help="Show only these cases; cluster, tpch and vlink skip others.")
     ] = "",
     machine: Annotated[Path | None, typer.Option(help="For vlink: a file of the model's settings.")] = None,
     changes: Annotated[

@@ -1,5 +1,6 @@
 """`memferry probe`."""
 
+import dataclasses
 import json
 import tempfile
 from typing import Any
@@ -11,7 +12,7 @@ from memferry.base import scratch_folder
 from memferry.cli import display
 
 _LARGE_COPY = 64 << 20
-_SPLITS = ("", "round-robin", "push-pull", "on all devices")
+_SPLITS = ("", "round_robin", "push_pull", "all")  # As in Split.
 
 
 def run(*, measure: bool, explain: bool, as_json: bool) -> None:
@@ -68,7 +69,7 @@ def _devices() -> tuple[list[dict[str, Any]], list[str]]:
     for device in memferry.devices():
         try:
             _core.find_place(device.place)
-            devices.append(device._asdict())
+            devices.append(dataclasses.asdict(device))
         except (OSError, ValueError) as error:
             refusals.append(str(error))
     return devices, refusals
@@ -93,7 +94,8 @@ def _route(dst: memferry.Place, src: memferry.Place) -> dict[str, Any]:
 def _print_reasons(routes: list[dict[str, Any]]) -> None:
     for route in routes:
         threads = route["threads"] and f"threads: {route['threads']}"
-        how = ", ".join(filter(None, (" then ".join(route["engines"]) or "none", threads, route["split"])))
+        split = route["split"] and f"split: {route['split']}"
+        how = ", ".join(filter(None, (" then ".join(route["engines"]) or "none", threads, split)))
         print(f"\n{route['from']} to {route['to']}\n  copy      {how}: {route['why']}")
         if prefetch := route["prefetch"]:
             start = f", on {prefetch['threads']} of the cores at first" if prefetch["threads"] else ""

@@ -20,6 +20,7 @@ from memferry.query import outputs
 from memferry.query.database import interruptibly
 from memferry.query.duck import Session, Tables, opened
 from memferry.query.open_file import Access
+from memferry.query.plan import ROUTES
 from memferry.query.sources import Format
 
 _MOST_TABLE_ROWS = 1000
@@ -93,11 +94,11 @@ def explain(sql: str, tables: Tables, budget: str | None, *, as_json: bool) -> N
         print(json.dumps([dataclasses.asdict(plan) for plan in plans], indent=2))
         return
     for plan in plans:
-        print(f"{plan.table}: {plan.format}, {format_size(plan.size)} in all")
+        print(f"{plan.table}: {Format[plan.format.upper()].value}, {format_size(plan.size)} in all")
         print(f"  files    {plan.files}")
         print(f"  columns  {'all' if plan.columns is None else ', '.join(plan.columns) or 'none'}")
-        for route, size in plan.routes.items() or [("the metadata alone", 0)]:
-            print(f"  route    {route}: {format_size(size)} ({size} bytes)")
+        for route, size in plan.routes.items() or [("", 0)]:
+            print(f"  route    {ROUTES.get(route, 'the metadata alone')}: {format_size(size)} ({size} bytes)")
             for reason in plan.reasons.get(route, ()):
                 print(f"  why      {reason}")
     if not plans:

@@ -40,6 +40,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "transfer":
+        return importlib.import_module(f"{__name__}.{name}")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{home}"), name)

@@ -45,7 +45,7 @@ class Input:
     halo: int = 0
     shared: bool = False
     returned: bool = False
-    to: StrPath | None = None
+    output: StrPath | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ class Out:
     dtype: np.dtype[Any] | None
     reduce: Callable[[Array, Array], Array] | None = None
     fill: Any = None
-    to: StrPath | None = None
+    output: StrPath | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,9 +84,9 @@ def whole(source: object, *, shared: bool = False) -> Input:
     return Input(_checked(source, shared), split=False, shared=shared)
 
 
-def inout(source: object, *, halo: int = 0, shared: bool = False, to: StrPath | None = None) -> Input:
+def inout(source: object, *, halo: int = 0, shared: bool = False, output: StrPath | None = None) -> Input:
     """As `rows`, but the kernel changes its copy, whose interior is a result. `source` stays as it is."""
-    return dataclasses.replace(rows(source, halo=halo, shared=shared), returned=True, to=to)
+    return dataclasses.replace(rows(source, halo=halo, shared=shared), returned=True, output=output)
 
 
 def out(
@@ -95,7 +95,7 @@ def out(
     *,
     reduce: Callable[[Array, Array], Array] | None = None,
     fill: object = None,
-    to: StrPath | None = None,
+    output: StrPath | None = None,
 ) -> Out:
     """Declare a result. Each part writes its own rows of it, which are then joined.
 
@@ -103,7 +103,7 @@ def out(
         Any other must be a whole multiple or fraction of it.
     reduce: each part writes a whole array of `shape` instead, and this folds them in order, as `np.add` does.
     fill: what each part's array holds at first; by default 0, or the identity of `reduce`.
-    to: a `.npy` file, which is written as the parts come and appears when all have. The result maps it.
+    output: a `.npy` file, which is written as the parts come and appears when all have. The result maps it.
     """
     lengths = None
     if shape is not None:
@@ -115,9 +115,9 @@ def out(
         require_plain(np.empty(0, dtype))
     if reduce is None and lengths == ():
         raise ValueError("a result with no dimensions has no rows to join; give reduce=")
-    if reduce is not None and (lengths is None or to is not None):
-        raise ValueError("a result with reduce= needs a shape, and takes no to=")
-    return Out(lengths, None if dtype is None else np.dtype(dtype), reduce, fill, to)
+    if reduce is not None and (lengths is None or output is not None):
+        raise ValueError("a result with reduce= needs a shape, and takes no output=")
+    return Out(lengths, None if dtype is None else np.dtype(dtype), reduce, fill, output)
 
 
 def files(*sources: StrPath) -> Files:

@@ -104,7 +104,9 @@ class Plan:
             if isinstance(value, Out):
                 self.results[key] = self._complete(value)
             elif isinstance(value, Input) and value.returned:
-                self.results[key] = Out(inputs[key].source.shape, inputs[key].source.dtype, to=value.to)
+                self.results[key] = Out(
+                    inputs[key].source.shape, inputs[key].source.dtype, output=value.output
+                )
         self.parts = self._cut(job, slots)
         self.sizes = [work_items((job.size or self._default_size)(part), "size") for part in self.parts]
         self.kept_shapes: dict[int, list[tuple[int, ...]]] = {}

@@ -15,7 +15,8 @@ from memferry.base import naming, replacing
 from memferry.cluster.job import Out, Part
 from memferry.cluster.launch import Report
 from memferry.cluster.plan import Plan, Stored
-from memferry.memory import Array, map_npy
+from memferry.memory import Array
+from memferry.npy import map_npy
 
 # Fetches an item of a part's value, into an array if one is given. With no item, it fetches the value.
 Fetch = Callable[[int | None, Array | None], Awaitable[Any]]
@@ -135,8 +136,12 @@ class _Written:
     """Through a descriptor and not a mapping, so that memory stays flat and a full disk is an error."""
 
     def __init__(self, plan: Plan, result: Out, files: contextlib.ExitStack) -> None:
-        assert result.to is not None
-        self._plan, self._result, self._path = plan, result, os.path.abspath(os.path.expanduser(result.to))
+        assert result.output is not None
+        self._plan, self._result, self._path = (
+            plan,
+            result,
+            os.path.abspath(os.path.expanduser(result.output)),
+        )
         temporary = files.enter_context(replacing(self._path))
         with naming(self._path):
             self._start = np.lib.format.open_memmap(temporary, "w+", result.dtype, result.shape).offset
@@ -188,6 +193,6 @@ def _sink(
 ) -> _Joined | _Written | _Reduced | None:
     if result.reduce:
         return _Reduced(result.reduce)
-    if result.to is not None:
+    if result.output is not None:
         return _Written(plan, result, files)
     return None if keep else _Joined(plan, result)

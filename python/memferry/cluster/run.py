@@ -80,7 +80,7 @@ class RemoteArray(Splittable):
 
     def save(self, path: StrPath | None) -> Array:
         """Write it to a `.npy` file of the client's, a part at a time, and return that file mapped."""
-        array: Array = self._run(Job(_leave, inout(self, to=path)))
+        array: Array = self._run(Job(_leave, inout(self, output=path)))
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

@@ -8,7 +8,8 @@ import numpy as np
 
 from memferry.base import StrPath
 from memferry.codec.frames import Frame, is_frame_file
-from memferry.memory import Array, map_npy
+from memferry.memory import Array
+from memferry.npy import map_npy
 
 
 def open_array(path: StrPath) -> Array | Frame:

@@ -256,7 +256,7 @@ class Stage:
     async def _put(self, source: object, device: Device) -> Future:
         place = None if device.place == HOST or self._works_in_place(device) else device.place
         async with self._link.sends if self._sends_own_arrays else contextlib.nullcontext():
-            putting = self._link.transfers.start_put(source, device.worker, place, self.plan.codec)
+            putting = self._link.transfers.start_put(source, device.worker, to=place, codec=self.plan.codec)
             try:
                 return await asyncio.wrap_future(putting)
             except asyncio.CancelledError:
@@ -276,7 +276,9 @@ class Stage:
                 into[...] = value[item]
             return value if item is None else value[item]
         if item is not None:
-            getting = link.transfers.start_get(Rows(future, item=item), into, self.plan.codec, report.worker)
+            getting = link.transfers.start_get(
+                Rows(future, item=item), into, codec=self.plan.codec, holder=report.worker
+            )
             return await asyncio.wrap_future(getting)
         try:
             return await on_dask(link.client, lambda: link.client.gather(future, direct=True))

@@ -1,5 +1,7 @@
 """Compression: seekable frames of 842, lz4 or zstd chunks, packed arrays, and the bare 842 stream."""
 
+import importlib
+
 from memferry._core import FrameError
 from memferry.codec.bare import decode842, encode842
 from memferry.codec.files import load, open, save  # noqa: A004
@@ -16,3 +18,9 @@ __all__ = [
     "open",
     "save",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name in ("numcodecs", "zarr"):  # Each needs a package that may be missing.
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

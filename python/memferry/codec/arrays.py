@@ -12,7 +12,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from memferry import _core
-from memferry.memory import Array, as_array, description_of, require_plain
+from memferry.memory import Array, as_array, require_plain
+from memferry.npy import describe
 
 _PIECE = 16 << 20
 
@@ -53,15 +54,6 @@ def pieces(array: Array) -> Iterator[Array]:
     rows = max(1, _PIECE * len(array) // max(array.nbytes, 1))
     for start in range(0, len(array), rows):
         yield bytes_of(np.ascontiguousarray(array[start : start + rows]))
-
-
-def describe(
-    dtype: np.dtype[Any], shape: tuple[int, ...], fortran_order: bool, offset: int
-) -> _core.ArrayInfo:
-    # It refuses fields that overlap or are out of order, with a ValueError that says so.
-    descr = description_of(dtype)
-    text = descr if isinstance(descr, str) else repr(descr)
-    return _core.ArrayInfo(text.encode(), dtype.itemsize, shape, fortran_order, offset)
 
 
 def dtype_of(info: _core.ArrayInfo, name: str) -> np.dtype[Any]:

@@ -15,7 +15,8 @@ from memferry import _core
 from memferry.base import Size, StrPath, naming, replacing
 from memferry.codec import arrays
 from memferry.codec.frames import CHUNK_SIZE, Frame, new_writer, on_threads
-from memferry.memory import LONGEST_NPY_HEADER, Array
+from memferry.memory import Array
+from memferry.npy import LONGEST_NPY_HEADER, describe
 
 # Enough to keep the threads busy.
 BLOCK = 4 << 20
@@ -74,7 +75,7 @@ def save(
 ) -> None:
     """Write `array` as a packed `.npy` file, in bounded memory. The options are those of `compress`."""
     plain = arrays.plain_array(array)
-    arrays.describe(plain.dtype, plain.shape, False, 0)
+    describe(plain.dtype, plain.shape, False, 0)
     with Writer(file, codec, shuffle, chunk_size, threads) as writer, warnings.catch_warnings():
         # That is about NumPy before 1.17.
         warnings.filterwarnings("ignore", "Stored array in format")

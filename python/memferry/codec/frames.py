@@ -12,6 +12,7 @@ from memferry import _core
 from memferry.base import Size, StrPath, at_least, naming, to_bytes, to_limit
 from memferry.codec import arrays
 from memferry.memory import Array
+from memferry.npy import describe
 
 CHUNK_SIZE = "64KiB"
 _WINDOW = 4 << 20
@@ -58,7 +59,7 @@ def compress(
     array = arrays.plain_array(data)
     info = None
     if hasattr(data, "__array__"):
-        info = arrays.describe(array.dtype, array.shape, array.flags.fnc, 0)
+        info = describe(array.dtype, array.shape, array.flags.fnc, 0)
     item_size = array.itemsize if info or array.itemsize > 1 else 0
     writer = new_writer(codec, shuffle, item_size, chunk_size, threads)
     if array.flags.forc:

@@ -1,4 +1,4 @@
-"""842 for numcodecs, and so for Zarr. An entry point registers it under the id "842"."""
+"""842 for numcodecs, and so for Zarr. An entry point registers it under the id "memferry.842"."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ __all__ = ["Codec842"]
 class Codec842(Codec):  # type: ignore[misc]
     """Stores each buffer as a frame. `shuffle` is the width of the numbers whose bytes are regrouped."""
 
-    codec_id = "842"
+    codec_id = "memferry.842"
 
     def __init__(self, shuffle: int = 0) -> None:
         if isinstance(shuffle, bool) or not 0 <= shuffle <= 255:

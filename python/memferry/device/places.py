@@ -1,12 +1,13 @@
 """Which devices there are, and how much of their memory memferry holds."""
 
-from typing import NamedTuple
+import dataclasses
 
 from memferry import _core
 from memferry._core import Place
 
 
-class DeviceInfo(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class DeviceInfo:
     place: str  # Such as "gpu:0".
     model: str
     capacity: int
@@ -14,7 +15,8 @@ class DeviceInfo(NamedTuple):
     is_cpu: bool  # An OpenCL device that is the host's own processor, as with PoCL.
 
 
-class DeviceMemory(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class DeviceMemory:
     used: int  # Device bytes in live arrays, or held back for queued work.
     idle: int  # Device bytes kept for the next array.
     pinned: int  # Host bytes in staging buffers and pinned arrays.

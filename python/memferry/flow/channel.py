@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from memferry import _core
 from memferry.base import Size, at_least, to_bytes
-from memferry.memory import description_of
+from memferry.npy import description_of
 
 Message = bytes | NDArray[Any]
 

@@ -2,9 +2,10 @@
 
 import collections
 import concurrent.futures
+import dataclasses
 import functools
 import threading
-from typing import Literal, NamedTuple, Self, get_args
+from typing import Literal, Self, get_args
 
 from memferry import _core
 from memferry.flow.kernels import Chain, Kernel, Port, Replica, kernel
@@ -17,7 +18,8 @@ Schedule = Literal["polling", "one-shot", "mixed", "adaptive"]
 _SECONDS_TO_STOP = 0.5
 
 
-class EdgeStats(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class EdgeStats:
     producer: str
     consumer: str
     messages: int

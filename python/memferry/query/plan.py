@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from memferry import _core
-from memferry._core import Route
 from memferry.base import Size
 from memferry.cache.entries import Cache
 from memferry.query import routes
@@ -19,14 +18,15 @@ from memferry.query.pipeline import Job
 from memferry.query.table import FileTable
 from memferry.query.unit import Extent
 
-_ROUTES = {
-    Route.direct: "direct reads into pooled buffers",
-    Route.page_cache: "prefetched into the page cache",
-    Route.resident: "resident, so used in place",
-    Route.cache: "from the cache",
+# Programs read the keys, and people the phrases.
+ROUTES = {
+    "direct": "direct reads into pooled buffers",
+    "page_cache": "prefetched into the page cache",
+    "resident": "resident, so used in place",
+    "cache": "from the cache",
+    "into_cache": "copied into the cache",
+    "duckdb": "DuckDB's own reader",
 }
-_INTO_CACHE = "copied into the cache"
-_OWN_READER = "DuckDB's own reader"
 _IS_RESIDENT = "they are in the page cache already"
 
 
@@ -35,12 +35,12 @@ class ScanPlan:
     """One scan of a table. A self-join has two."""
 
     table: str
-    format: str
+    format: str  # "arrow_file", "arrow_stream", "parquet", "csv" or "json".
     files: int
     columns: list[str] | None  # None for text, which is read whole.
     size: int  # The bytes of the table's files.
 
-    # Bytes by route, before LIMIT and Parquet's statistics save any.
+    # Bytes by the keys of ROUTES, before LIMIT and Parquet's statistics save any.
     routes: dict[str, int] = dataclasses.field(default_factory=dict)
     reasons: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # Why each route was chosen.
 
@@ -73,22 +73,20 @@ def _plan_scan(name: str, source: TableSource, columns: list[str], conditions: l
     table = source.table
     files = source.files_where(conditions)
     count = len(table.files if files is None else files)
-    plan = ScanPlan(name, table.format.value, count, columns, _size_of(table.files))
+    plan = ScanPlan(name, table.format.name.lower(), count, columns, _size_of(table.files))
     numbers = [number for number, column in enumerate(table.schema.names) if column in columns]
     tally = _Tally(plan)
     for job in table.jobs(numbers, source.allowance.largest_unit, files):
         if has_own_reader(table):
-            tally.add(
-                _OWN_READER, job.unit.stored_size, "decoding bounds Parquet, and DuckDB's is the fastest"
-            )
+            tally.add("duckdb", job.unit.stored_size, "decoding bounds Parquet, and DuckDB's is the fastest")
         else:
             tally.add_job(job)
     return plan
 
 
 def _plan_text(name: str, table: FileTable) -> ScanPlan:
-    plan = ScanPlan(name, table.format.value, len(table.files), None, _size_of(table.files))
-    _Tally(plan).add(_OWN_READER, plan.size, "text has no columns to pick, so none is prefetched or cached")
+    plan = ScanPlan(name, table.format.name.lower(), len(table.files), None, _size_of(table.files))
+    _Tally(plan).add("duckdb", plan.size, "text has no columns to pick, so none is prefetched or cached")
     return plan
 
 
@@ -106,16 +104,16 @@ class _Tally:
 
     def add_job(self, job: Job) -> None:
         stored, unit = job.stored, job.unit
-        self.add(_ROUTES[Route.resident], unit.resident_size, _IS_RESIDENT)
+        self.add("resident", unit.resident_size, _IS_RESIDENT)
         others = [extent for extent in unit.extents if not self._goes_by_cache(job, extent)]
         size = sum(size for _, size in others)
         if all(stored.file.resident(*extent) for extent in others):
-            self.add(_ROUTES[Route.resident], size, _IS_RESIDENT)
+            self.add("resident", size, _IS_RESIDENT)
         elif unit.is_streamed and stored.access.cache is None:
-            self.add(_ROUTES[Route.page_cache], size, unit.whole_because)
+            self.add("page_cache", size, unit.whole_because)
         else:
             cold = job.cold or routes.choose(stored, unit, 1)
-            self.add(_ROUTES[cold.route], size, cold.reason, unit.whole_because)
+            self.add(cold.route.name, size, cold.reason, unit.whole_because)
 
     def _goes_by_cache(self, job: Job, extent: Extent) -> bool:
         stored, size = job.stored, extent[1]
@@ -125,10 +123,10 @@ class _Tally:
         is_admitted = stored.access.quota.admits(stored.path, block)
         verdict = _core.why_not_cached(stored.access.cache._core, stored.file, *block)
         if verdict is None:
-            self.add(_ROUTES[Route.cache], size, "an earlier query left them there")
+            self.add("cache", size, "an earlier query left them there")
         elif verdict.startswith("copy") and is_admitted:
             # After that comes the engine, which varies with the size.
-            self.add(_INTO_CACHE, size, verdict.partition("; by ")[0], job.unit.whole_because)
+            self.add("into_cache", size, verdict.partition("; by ")[0], job.unit.whole_because)
         else:
             return False
         return True

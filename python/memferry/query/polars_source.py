@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
+import polars as pl
 import pyarrow as pa
+from polars.io.plugins import register_io_source
 
 from memferry.base import Size, to_bytes
 from memferry.cache.entries import Cache
@@ -11,12 +13,6 @@ from memferry.query.pipeline import DEFAULT_BUDGET, Allowance
 from memferry.query.scan import batches_of, schema_of
 from memferry.query.sources import Format, Source, partitions
 from memferry.query.table import FileTable, column_numbers
-
-try:
-    import polars as pl
-    from polars.io.plugins import register_io_source
-except ModuleNotFoundError:
-    raise ModuleNotFoundError("scan_polars needs Polars; install memferry[polars]") from None
 
 
 def scan_polars(source: Source, *, budget: Size | None = None, cache: Cache | None = None) -> pl.LazyFrame:

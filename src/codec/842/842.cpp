@@ -60,7 +60,8 @@ std::size_t decode842(std::span<std::byte> plain, std::span<const std::byte> str
     throw Error::invalid("the 842 stream holds more than " + std::to_string(plain.size()) +
                          " bytes; allow a larger size, unless the stream is damaged");
   }
-  throw Error::invalid(std::string(describe(chunk.fault)) + "; it is damaged, or is not a bare 842 stream");
+  throw Error(ErrorKind::io,
+              std::string(describe(chunk.fault)) + "; it is damaged, or is not a bare 842 stream", EBADMSG);
 }
 
 }  // namespace memferry

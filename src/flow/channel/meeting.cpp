@@ -25,7 +25,7 @@ bool at_address(decltype(&connect) call, const Descriptor& socket, const std::st
 
 // May return early.
 void wait_for_input(const Descriptor& socket, Deadline deadline) {
-  if (has_thread_parker()) return nap_in_task(deadline);
+  if (detail::has_thread_parker()) return nap_in_task(deadline);
   const auto left = std::clamp<Clock::duration>(deadline - Clock::now(), {}, kPeerCheck);
   const timespec timeout{.tv_nsec = std::chrono::nanoseconds(left).count()};
   pollfd watched{socket.number(), POLLIN};

@@ -48,7 +48,7 @@ Clock::duration switch_time() noexcept {
 }
 
 // Whether the other side may be waiting for this very core.
-bool spinning_is_harmful() noexcept { return shares_core || has_thread_parker(); }
+bool spinning_is_harmful() noexcept { return shares_core || detail::has_thread_parker(); }
 
 unsigned pause_for(std::uint64_t messages) noexcept {
   const unsigned count = ChannelPolicy::pauses_for(messages);
@@ -88,7 +88,7 @@ bool ChannelPolicy::Spinner::pause(Deadline deadline) noexcept {
     pauses_ += pause_for(std::exchange(streak_, 0));
     return true;
   }
-  if (has_thread_parker()) return false;
+  if (detail::has_thread_parker()) return false;
   const Deadline now = Clock::now();
   if (until_ == Deadline{}) until_ = std::min(deadline, now + kYieldingTime);
   shares_core = false;

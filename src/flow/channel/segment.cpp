@@ -21,7 +21,7 @@ constexpr std::uint64_t kLargestRing = GiB;
 }  // namespace
 
 void BetweenProcesses::park(const ParkWord& word, std::uint32_t expected, Deadline deadline) {
-  if (has_thread_parker()) return nap_in_task(deadline);
+  if (detail::has_thread_parker()) return nap_in_task(deadline);
   const auto left = std::clamp<Clock::duration>(deadline - Clock::now(), {}, kPeerCheck);
   const timespec timeout{.tv_nsec = std::chrono::nanoseconds(left).count()};
   syscall(SYS_futex, &word, FUTEX_WAIT, expected, &timeout);

@@ -81,7 +81,7 @@ void Ring::wait(std::uint64_t number) {
   for (const Deadline until = Clock::now() + kSpinForCard; pending() && Clock::now() < until;) relax();
   while (pending()) {
     // A sleep in the driver would hold up a task's worker, so a task asks only whether the card still works.
-    const bool in_task = has_thread_parker();
+    const bool in_task = detail::has_thread_parker();
     if (in_task) park(ParkWord{0}, 0, Clock::now() + kTaskNap);
     mfcard_wait request{mapped_.info.number, static_cast<std::uint32_t>(in_task ? reaped_ : number)};
     const int code = session_.port().request(MFCARD_WAIT, &request);

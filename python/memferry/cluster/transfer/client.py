@@ -65,7 +65,9 @@ class Transfers:
         client.register_plugin(TransferPlugin())
         self._start(self._measure()).result()
 
-    def put(self, source: Any, worker: str, to: str | None = None, codec: str | None = None) -> Future[Any]:
+    def put(
+        self, source: Any, worker: str, *, to: str | None = None, codec: str | None = None
+    ) -> Future[Any]:
         """Send `source` to the worker at that address, and return a future of it there, as `scatter` does.
 
         source: an array, a Frame, a Dask future, Rows of one, or a list of these to join along axis 0.
@@ -73,12 +75,13 @@ class Transfers:
             A future's data goes straight from the worker that holds it.
         to: a place of that worker. At a device the value is a DeviceArray.
         """
-        return _result(self.start_put(source, worker, to, codec))
+        return _result(self.start_put(source, worker, to=to, codec=codec))
 
     def get(
         self,
         source: Future[Any] | Rows,
         out: Array | None = None,
+        *,
         codec: str | None = None,
         holder: str | None = None,
     ) -> Array:
@@ -86,10 +89,10 @@ class Transfers:
 
         holder: a worker that is known to have it, which saves asking the scheduler.
         """
-        return _result(self.start_get(source, out, codec, holder))
+        return _result(self.start_get(source, out, codec=codec, holder=holder))
 
     def start_put(
-        self, source: Any, worker: str, to: str | None = None, codec: str | None = None
+        self, source: Any, worker: str, *, to: str | None = None, codec: str | None = None
     ) -> concurrent.futures.Future[Future[Any]]:
         """Start `put`. Cancelling the result stops it."""
         future: Future[Any] = Future(f"array-{uuid.uuid4().hex}", self._client)
@@ -106,6 +109,7 @@ class Transfers:
         self,
         source: Future[Any] | Rows,
         out: Array | None = None,
+        *,
         codec: str | None = None,
         holder: str | None = None,
     ) -> concurrent.futures.Future[Array]:

@@ -42,7 +42,7 @@ def measure(trial: Trial, kind: str, way: str, size: int) -> list[Row]:
         if way == "to a worker":
             return Contender(functools.partial(transfers.put, data, first) if ours else scatter, is_right)
         if place and ours:
-            return Contender(lambda: transfers.put(data, first, place), is_right)
+            return Contender(lambda: transfers.put(data, first, to=place), is_right)
         if place:
             return Contender(lambda: finished(client.submit(on_device, scatter(), place)), is_right)
         held = finished(client.submit(codec_data.sample, kind, size, workers=[first]))
