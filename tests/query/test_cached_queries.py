@@ -79,6 +79,7 @@ def test_later_queries_read_their_columns_from_no_disk(folder, layout):
     assert by_sql(files, ["c"], cache=cache).equals(TABLE.select(["c"]))
     copied = cache.stats.bytes_copied
     for read, columns in [(by_sql, "abs"), (by_scan, "b"), (by_polars, "cb"), (by_sql, "sc")]:
+        read(files, list(columns))  # Loads the libraries' code.
         notes.forget_all()
         evict(files)
         with counting_reads() as counter:

@@ -98,6 +98,21 @@ def test_reads_no_more_than_the_query_needs(large, query, answer, most_megabytes
     assert read.bytes < most_megabytes * 1e6
 
 
+@pytest.mark.parametrize(
+    "query",
+    [
+        "select (select sum(a) from t) - (select sum(a) from t)",
+        "select (select sum(a) - sum(a) from t) * (select count(*) from u)",
+    ],
+)
+def test_a_query_of_two_scans_reads_one_column_once(large, folder, query):
+    other = write_arrow(folder / "u", NUMBERS.rename_columns([f"u{name}" for name in NUMBERS.column_names]))
+    evict([large, other])
+    with counting_reads() as read:
+        assert one(query, {"t": large, "u": other}) == 0
+    assert read.bytes < 26e6
+
+
 def test_explain_tells_columns_bytes_and_route_without_reading_them(large, folder):
     evict([large])
     pq.write_table(NUMBERS.slice(0, 9), folder / "p")

@@ -14,10 +14,10 @@ from memferry.base import Size, StrPath, to_bytes
 from memferry.cache.entries import Cache
 from memferry.query import outputs, text
 from memferry.query.database import Connection, Lease, has_own_reader, identifier, interruptibly, own_reader
-from memferry.query.duck_source import BLANK, TableSource
+from memferry.query.duck_source import BLANK, TableSource, select_as_arrow
 from memferry.query.open_file import Access
 from memferry.query.pipeline import DEFAULT_BUDGET, Allowance
-from memferry.query.references import find_references
+from memferry.query.references import References, find_references
 from memferry.query.sources import Format
 from memferry.query.table import FileTable
 
@@ -64,13 +64,9 @@ def sql(
     file_format = None if output is None else outputs.format_for(output)
     with opened(query, tables, budget, access=Access(cache)) as session:
         if output is None or file_format is None:
-            return interruptibly(session.connection, lambda: _to_table(session.connection.sql(session.sql)))
+            return interruptibly(session.connection, session.to_table)
         outputs.write(session.connection, session.sql, output, file_format)
         return None
-
-
-def _to_table(result: duckdb.DuckDBPyRelation | None) -> pa.Table:
-    return pa.table({}) if result is None else result.to_arrow_table()
 
 
 @dataclasses.dataclass
@@ -78,9 +74,19 @@ class Session:
     """A connection on which the tables of one query are registered."""
 
     connection: Connection
-    sql: str
+    references: References
     tables: dict[str, FileTable] = dataclasses.field(default_factory=dict)
     sources: dict[str, TableSource] = dataclasses.field(default_factory=dict)
+
+    @property
+    def sql(self) -> str:
+        return self.references.sql
+
+    def to_table(self) -> pa.Table:
+        if self.references.is_one_select:
+            return select_as_arrow(self.connection, self.sql)
+        result = self.connection.sql(self.sql)
+        return pa.table({}) if result is None else result.to_arrow_table()
 
 
 @contextlib.contextmanager
@@ -108,12 +114,11 @@ def opened(
         lease.reusable = references.names is not None
         if references.names == [] and not lease.connection.extract_statements(query):
             raise ValueError("the query is empty")
-        session = Session(lease.connection, references.sql)
-        joins = references.names is None or len(references.names) > 1
+        session = Session(lease.connection, references)
         try:
             for name, source in _named(tables or {}, references.names, references.paths).items():
                 if isinstance(source, str | os.PathLike | list | tuple):
-                    session.tables[name] = FileTable(source, access)
+                    session.tables[name] = FileTable(source, access, references.mentions(name))
                 else:
                     lease.connection.register(name, source)
             own = filter(has_own_reader, session.tables.values())
@@ -121,7 +126,7 @@ def opened(
             if parquet and not references.opens_files:
                 lease.cache_parquet_metadata([path for table in parquet for path in table.files])
             for name in session.tables:
-                _create_view(session, name, allowance, joins=joins)
+                _register(session, name, allowance)
             if total is not None:
                 lease.limit_memory(total - ours if session.sources else total)
             yield session
@@ -154,13 +159,19 @@ def _named(tables: Tables, mentioned: list[str] | None, paths: list[str]) -> dic
     return {name: source for name, source in named.items() if name.lower() in used}
 
 
-def _create_view(session: Session, name: str, allowance: Allowance, *, joins: bool) -> None:
+def _register(session: Session, name: str, allowance: Allowance) -> None:
     connection, table = session.connection, session.tables[name]
-    for_plan = table.access.plan_only
+    for_plan, references = table.access.plan_only, session.references
+    joins = references.names is None or len(references.names) > 1
     if table.is_text:
         rows = text.rows_of(table, connection)
     elif has_own_reader(table) and not for_plan:
         rows = own_reader(table)
+    elif joins and not for_plan and not references.columns.isdisjoint(map(str.lower, table.schema.names)):
+        # A view takes milliseconds, and is only there for a scan that needs no column.
+        session.sources[name] = TableSource(table, connection, allowance, joins=joins, blank=False)
+        connection.register(name, session.sources[name])
+        return
     else:
         prefix = f"{len(session.sources)}:" if for_plan else ""
         session.sources[name] = TableSource(table, connection, allowance, joins=joins, prefix=prefix)

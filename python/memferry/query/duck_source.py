@@ -12,6 +12,7 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 
 import pyarrow as pa
+from duckdb import _seam
 from duckdb._sources import ArrowScanSource, nodes
 from duckdb._sources.to_arrow import nan_may_satisfy, to_arrow
 
@@ -27,13 +28,27 @@ from memferry.query.unit import blaming
 BLANK = pa.field("memferry blank column", pa.null())
 
 
+def select_as_arrow(connection: Connection, sql: str) -> pa.Table:
+    """Run one SELECT. The public way, through a relation, would bind it twice."""
+    return _seam.submit(connection, sql, None, "arrow", _seam.DEFAULT_BATCH_SIZE).arrow_table()
+
+
 class TableSource(ArrowScanSource):
     schema_is_stable = True
 
     def __init__(
-        self, table: FileTable, connection: Connection, allowance: Allowance, *, joins: bool, prefix: str = ""
+        self,
+        table: FileTable,
+        connection: Connection,
+        allowance: Allowance,
+        *,
+        joins: bool,
+        prefix: str = "",
+        blank: bool = True,
     ) -> None:
-        """`joins` says whether the row count is worth finding. `prefix` goes before each column's name."""
+        """`joins` says whether the row count is worth finding. `prefix` goes before each column's name.
+        `blank` makes BLANK the first column.
+        """
         super().__init__(table)
         self.table = table
         self.error: BaseException | None = None  # DuckDB passes on only the text of an error.
@@ -41,7 +56,9 @@ class TableSource(ArrowScanSource):
         self.allowance = allowance
         self._rows = table.count_rows() if joins else None
         self._prefix = prefix
-        self._schema = pa.schema([field.with_name(prefix + field.name) for field in [BLANK, *table.schema]])
+        self._blanks = int(blank)
+        fields = [BLANK] * blank + list(table.schema)
+        self._schema = pa.schema([field.with_name(prefix + field.name) for field in fields])
         self._scans: list[Generator[pa.RecordBatch, None, None]] = []
 
     def __arrow_c_schema__(self) -> object:
@@ -119,9 +136,11 @@ class TableSource(ArrowScanSource):
         self, wanted: list[int], filters: Sequence[nodes.Node]
     ) -> Generator[pa.RecordBatch, None, None]:
         try:
-            batches = self._batches([column - 1 for column in wanted if column], filters)
+            batches = self._batches(
+                [column - self._blanks for column in wanted if column >= self._blanks], filters
+            )
             for batch in _timing_compute(batches) if _core.trace_enabled() else batches:
-                if 0 in wanted:
+                if self._blanks and 0 in wanted:
                     batch = batch.add_column(wanted.index(0), BLANK, pa.nulls(batch.num_rows))  # noqa: PLW2901
                 yield batch
         except GeneratorExit:

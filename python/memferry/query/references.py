@@ -19,6 +19,12 @@ class References:
     names: list[str] | None  # One for each mention; None if it is not all SELECT, and so may name any.
     paths: list[str]  # Names in quotes that may be paths.
     opens_files: bool = True  # Whether it may call a reader of DuckDB's itself.
+    columns: frozenset[str] = frozenset()  # Names that may be columns, in lower case.
+    is_one_select: bool = False
+
+    def mentions(self, table: str) -> int:
+        """Return how often the query is likely to scan a table that it may name."""
+        return max(1, sum(name.lower() == table.lower() for name in self.names or ()))
 
 
 # Parsing is a noticeable part of a short query that is run again and again.
@@ -57,7 +63,9 @@ def _parse(connection: Connection, sql: str) -> References:
             end = start + table["query_location_length"]
             text = text[:end] + f" as {identifier(stem)}".encode() + text[end:]
     opens_files = any(node.get("type") == "TABLE_FUNCTION" for node in nodes)
-    return References(text.decode(), [table["table_name"] for table in tables], paths, opens_files)
+    columns = frozenset(name.lower() for node in nodes for name in node.get("column_names", ()))
+    names = [table["table_name"] for table in tables]
+    return References(text.decode(), names, paths, opens_files, columns, len(tree["statements"]) == 1)
 
 
 def _qualifies(nodes: list[dict[str, Any]], alias: str) -> bool:

@@ -16,12 +16,13 @@ class Choice:
     reason: str
 
 
-def choose(stored: OpenFile, first: Unit, file_count: int) -> Choice:
+def choose(stored: OpenFile, first: Unit, file_count: int, *, again: bool = False) -> Choice:
     """Choose how a scan that begins with `first` reads what is neither resident nor in its cache.
 
     A direct read warms nothing, which is best once and wasteful for a query that is run again. So the
     first scan leaves one page of each range in the page cache as a mark. A scan that finds the marks,
-    in any process, is a repeat: it goes through the page cache, if its bytes fit there with ease.
+    in any process, is a repeat: it goes through the page cache, if its bytes fit there with ease. So does
+    one whose own query will scan the table `again`.
     """
     if stored.access.cache is not None:
         return Choice(Route.direct, "the cache has no room for these")
@@ -29,12 +30,14 @@ def choose(stored: OpenFile, first: Unit, file_count: int) -> Choice:
     missing = [mark for mark in marks if not stored.file.resident(mark, 1)]
     for mark in () if stored.access.plan_only else missing:
         stored.file.warm(mark, 1)
-    if missing:
+    if missing and not again:
         return Choice(Route.direct, "they are cold, and no recent scan has read them")
     if first.size / first.share * file_count > _available_memory() / 2:
         return Choice(Route.direct, "they are cold, and would fill more than half the free memory")
     if not marks:
         return Choice(Route.page_cache, "they are cold, and in ranges too short for direct reads to pay")
+    if missing:
+        return Choice(Route.page_cache, "the query scans them again, and they fit in half the free memory")
     return Choice(Route.page_cache, "a recent scan read them too, and they fit in half the free memory")
 
 

@@ -1,6 +1,7 @@
 """A table of Arrow or Parquet files, read as batches of just the wanted columns."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import difflib
@@ -26,13 +27,20 @@ _BLANK_ROWS = 1 << 20
 class FileTable:
     """The first file gives the format and the schema; key=value folders add columns after its own.
 
-    Each pass opens the files afresh, one at a time.
+    A pass opens the files one at a time.
     """
 
-    def __init__(self, source: Source, access: Access) -> None:
+    def __init__(self, source: Source, access: Access, scans: int = 0) -> None:
+        """`scans` is how many passes are about to begin, if that is known."""
         self.access = access
+        self._is_read_again = scans > 1
         self.files = sources.find_files(source)
-        self.format = sources.format_of(OpenFile(self.files[0], access))
+        first = OpenFile(self.files[0], access)
+        self.format = sources.format_of(first)
+        # It stays open until a pass takes it, since opening it is much of a short query.
+        self._first: list[tuple[OpenFile, Reader]] = []
+        if scans and self.format is Format.ARROW_FILE:
+            self._first.append((first, reader_of(first)))
         # As in pyarrow, the folders above a file that is named alone mean nothing.
         self.is_one_file = isinstance(source, str | os.PathLike) and self.files == [
             os.path.expanduser(source)
@@ -96,13 +104,13 @@ class FileTable:
         fit = self._fitter(columns)
         cold: routes.Choice | None = None
         for number in chosen:
-            stored = OpenFile(self.files[number], self.access)
+            stored, reader = self._take(number)
             if self._has_many_arrow_files and 0 < stored.size <= min(largest, small_file.MOST_BYTES):
                 unit = small_file.unit(stored, functools.partial(fit, number), compressed=self._is_compressed)
                 units: Iterable[Unit] = [unit]
                 finish: Finish = _unchanged
             else:
-                reader = reader_of(stored)
+                reader = reader or reader_of(stored)
                 if skip:
                     skip(reader)
                 positions, finish = fit(number, reader.schema)
@@ -113,8 +121,14 @@ class FileTable:
             with blaming(stored.path):
                 for unit in units:
                     if cold is None and unit.extents and not unit.is_streamed:
-                        cold = routes.choose(stored, unit, len(chosen))
+                        cold = routes.choose(stored, unit, len(chosen), again=self._is_read_again)
                     yield Job(stored, unit, cold, finish)
+
+    def _take(self, number: int) -> tuple[OpenFile, Reader | None]:
+        if number == 0:
+            with contextlib.suppress(IndexError):
+                return self._first.pop()
+        return OpenFile(self.files[number], self.access), None
 
     @property
     def _has_many_arrow_files(self) -> bool:
@@ -128,7 +142,9 @@ class FileTable:
             return isinstance(reader, IpcFileReader) and reader.is_compressed()
 
     def reader(self, number: int) -> Reader:
-        return reader_of(OpenFile(self.files[number], self.access))
+        """Return one for a look at the metadata, before any pass."""
+        kept = self._first[:] if number == 0 else None
+        return kept[0][1] if kept else reader_of(OpenFile(self.files[number], self.access))
 
     def _fitter(self, columns: Sequence[int]) -> Callable[[int, pa.Schema], Fit]:
         """Return _fit for `columns`, with one answer for all files that are like the first."""
