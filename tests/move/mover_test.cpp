@@ -7,7 +7,7 @@
 
 #include "move/conformance.hpp"
 #include "move/cpu/kernels.hpp"
-#include "move/file/plan.hpp"
+#include "move/file/call_queue.hpp"
 #include "support/files.hpp"
 #include "support/forbid.hpp"
 
@@ -204,7 +204,7 @@ TEST(FileEngine, MergesNeighbouringRanges) {
   EXPECT_EQ(file_engine::plan(batch).size(), 2U);
 }
 
-TEST(FileEngine, WritesPastThePageCacheOnlyWhereNoFolioIsShared) {
+TEST(FileEngine, FencesADirectWriteWhereAFolioCouldReachIntoIt) {
   const Region file = file_site(true).store(Bytes(12 * MiB)), memory = Buffer("local", 10 * MiB).region();
   if (!File::of(file)->direct() || page_size() != 4 * KiB)
     GTEST_SKIP() << "it needs O_DIRECT and small pages";
@@ -219,9 +219,18 @@ TEST(FileEngine, WritesPastThePageCacheOnlyWhereNoFolioIsShared) {
     }
     return direct;
   };
-  EXPECT_EQ(direct_part(MiB, 10 * MiB), (Extent{2 * MiB, 8 * MiB}));
+  EXPECT_EQ(direct_part(MiB, 10 * MiB), (Extent{MiB + 4 * KiB, 10 * MiB - 8 * KiB}));
   EXPECT_EQ(direct_part(2 * MiB, 2 * MiB), (Extent{2 * MiB, 2 * MiB}));
-  EXPECT_EQ(direct_part(MiB, 2 * MiB).size, 0U);
+  EXPECT_EQ(direct_part(MiB + 1, MiB), (Extent{MiB + 4 * KiB, MiB - 4 * KiB}));
+
+  for (const bool cached : {false, true}) {
+    file_engine::CallQueue queue;
+    queue.push({.transfers = {{file.slice(2 * MiB, 2 * MiB), memory.slice(0, 2 * MiB)}}},
+               [](const Outcome&) {});
+    const int buffered = File::of(file)->descriptor();
+    ASSERT_GE(pwrite(buffered, memory.address(), cached ? 4 * KiB : 0, 2 * MiB), 0);
+    EXPECT_EQ(queue.try_pop()->arguments().descriptor == buffered, cached);
+  }
 }
 
 TEST(FileEngine, ReportsAFileCutShort) {

@@ -38,6 +38,13 @@ bool ActiveCall::begin() noexcept {
   return true;
 }
 
+// A folio that was there before the plan's fences may reach across one, and a direct write would remove both.
+void ActiveCall::avoid_cached_folios() noexcept {
+  const auto is_cached = [&](std::uint64_t at) { return call_.file->resident({at, 1}); };
+  if (direct_ && (is_cached(call_.extent.offset) || is_cached(call_.extent.end() - 1)))
+    call_.direct = direct_ = false;
+}
+
 ActiveCall::Arguments ActiveCall::arguments() const noexcept {
   return {direct_ ? call_.file->direct()->descriptor : call_.file->descriptor(),
           call_.writes,
@@ -99,6 +106,7 @@ void CallQueue::push(Batch batch, Completion done) {
 }
 
 std::unique_ptr<ActiveCall> CallQueue::take() {
+  if (!writes_.empty()) writes_.front()->avoid_cached_folios();
   const bool may_write =
       !writes_.empty() && (writes_under_way_ == 0 || writes_.front()->call_.direct == writing_direct_);
   if (bytes_under_way_ >= kMostBytesUnderWay || (!may_write && reads_.empty())) return nullptr;

@@ -40,6 +40,8 @@ class ActiveCall {
  private:
   friend class CallQueue;
 
+  void avoid_cached_folios() noexcept;
+
   [[nodiscard]] std::byte* memory() const noexcept {
     return call_.bounces ? bounce_.data() : call_.parts[0].memory;
   }

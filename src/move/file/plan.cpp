@@ -20,7 +20,7 @@ constexpr std::uint64_t kOwnCallFrom = 32 * KiB;
 constexpr std::uint64_t kEdgeCallsFrom = 64 * KiB;
 
 // Shorter writes are cheaper through the page cache.
-constexpr std::uint64_t kDirectWriteFrom = 64 * KiB;
+constexpr std::uint64_t kDirectWriteFrom = 512 * KiB;
 
 struct Range {
   File* file;
@@ -30,11 +30,13 @@ struct Range {
 // The page cache's largest unit: a huge page, of at most 2048 small ones.
 std::uint64_t largest_folio() { return page_size() * std::min<std::uint64_t>(page_size() / 8, 2048); }
 
-// The part of a write that may pass the page cache. A store beside it could dirty a folio that reaches
-// into it, whose stale bytes would then be written over the new ones.
-Extent whole_folios(Extent written) {
-  const std::uint64_t begin = round_up(written.offset, largest_folio());
-  return {begin, std::max(begin, round_down(written.end(), largest_folio())) - begin};
+// The part of a write that may pass the page cache. A store beside it could dirty a folio that reaches into
+// it, whose stale bytes would then replace the new ones. So its outer pages go through the page cache first,
+// where they fence off any later folio.
+Extent within_fences(Extent written) {
+  const auto fence = [](std::uint64_t edge) { return edge % largest_folio() == 0 ? 0 : 1; };
+  const std::uint64_t begin = round_up(written.offset + fence(written.offset), page_size());
+  return {begin, std::max(begin, round_down(written.end() - fence(written.end()), page_size())) - begin};
 }
 
 Part within(const Part& part, std::uint64_t begin, std::uint64_t end) {
@@ -52,7 +54,7 @@ class Planner {
     // Direct and buffered writes must not share a page, so writes align to pages.
     alignment_ = !direct_ ? 1 : writes_ ? page_size() : file_->direct()->offset_alignment;
     const Part& part = range.part;
-    const Extent allowed = writes_ ? whole_folios(run) : run;
+    const Extent allowed = writes_ ? within_fences(run) : run;
     const std::uint64_t begin =
         std::min(round_up(std::max(part.extent.offset, allowed.offset), alignment_), part.extent.end());
     const std::uint64_t end = round_down(std::min(part.extent.end(), allowed.end()), alignment_);
