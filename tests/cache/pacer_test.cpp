@@ -102,7 +102,7 @@ TEST(Scratchpad, BringsTilesToANamedPlaceAndWritesThemBack) {
       ASSERT_TRUE(
           same_bytes(tile, std::span(bytes).subspan(tile.rows().start - tile.halo_before(), tile.size())));
       EXPECT_EQ(stream.compute_threads(), std::max(2U, Machine::current().threads()) - 1);
-      if (write_back) std::ranges::fill(tile.writable(), std::byte{7});
+      if (write_back) std::fill_n(tile.writable().data(), tile.writable().size(), std::byte{7});
     }
     EXPECT_NE(stream.explain().find("copied to tier:near"), std::string::npos);
   }

@@ -44,7 +44,7 @@ class Tiers final : public PlaceKind {
 
 inline Buffer buffer_of(const Place& place, const Bytes& bytes) {
   Buffer buffer(place, bytes.size());
-  std::ranges::copy(bytes, buffer.data());
+  std::copy_n(bytes.data(), bytes.size(), buffer.data());
   return buffer;
 }
 

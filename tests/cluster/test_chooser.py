@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from memferry.cli.bench.codec_data import sample
 from memferry.cluster.transfer import batches, chooser, compress_dask, hooks, trials
 from memferry.cluster.transfer.batches import Method
 from memferry.cluster.transfer.chooser import Chooser
-from memferry.cluster.transfer.link import Link
+from memferry.cluster.transfer.link import _TCP_INFO, Link
 from memferry.cluster.transfer.trials import Trials
 
 SIZE = 1 << 20
@@ -146,6 +147,14 @@ def test_a_peer_that_answers_late_is_not_taken_for_a_slow_link():
             told.delivered(1 << 19, second, second + 1, near)
             untold.delivered(1 << 19, second, second + 1)
     assert untold.rate == 1 << 19 and told.rate > 10 * untold.rate
+
+
+def test_a_link_that_slows_down_is_noticed_after_one_batch():
+    link = Link()
+    for second, rate in enumerate([10**9] * 30 + [10**7]):
+        over = types.SimpleNamespace(getsockopt=lambda *_, rate=rate: _TCP_INFO.pack(0, rate))
+        link.delivered(8 << 20, second, second + (8 << 20) / rate, over)
+    assert link.rate == pytest.approx(1e7)
 
 
 def test_the_chooser_needs_no_dask():

@@ -13,6 +13,7 @@ ASSUMED_RATE = 125e6
 _SAMPLE_SECONDS = 0.008
 _SAMPLE_BYTES = 16 << 20
 _LEAST_BYTES = 32 << 10
+_SLOWER = 4  # If both the clock and the kernel find a batch so much slower, the measuring starts anew.
 _TELLING_SECONDS = 0.002  # Less work than this is lost among the wake-ups of one batch.
 
 # Of Linux's struct tcp_info: the byte with tcpi_delivery_rate_app_limited, and tcpi_delivery_rate.
@@ -29,6 +30,9 @@ class Recent:
 
     def add(self, value: float) -> None:
         self._values.append((time.monotonic() + self._lifetime, value))
+
+    def clear(self) -> None:
+        self._values.clear()
 
     def values(self) -> list[float]:
         now = time.monotonic()
@@ -82,12 +86,17 @@ class Link:
         over: their TCP socket. A peer that is short of CPU reads late, and so looks like a slow link to us,
             but not to the kernel.
         """
-        self._time(size, sent, arrived)
         if over and size >= 2 * _LEAST_BYTES:
             info = over.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
             flags, rate = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
             if size >= _PAST_ANY_BURST or not flags & 1:
+                seconds = max(arrived - max(sent, self._last_arrival), 1e-6)
+                if seconds > _SLOWER * _SAMPLE_SECONDS and _SLOWER * max(rate, size / seconds) < self.rate:
+                    # The link has changed, and long batches would take seconds to outvote the old samples.
+                    self._rates.clear()
+                    self._kernel_rates.clear()
                 self._kernel_rates.add(rate)
+        self._time(size, sent, arrived)
         # Its figures are of short whiles, and a busy machine lowers many. So a floor lies near their top.
         if len(rates := self._kernel_rates.values()) >= 3:
             self.rate = max(self.rate, 0.8 * sorted(rates)[len(rates) * 3 // 4 - 1])
