@@ -85,7 +85,7 @@ std::vector<std::span<std::byte>> HeapPages::used_ranges() const {
 }
 
 void HeapPages::bind(const Places& places) const {
-  if (prefer_places(range_, places) != 0) {
+  if (prefer_places(range_, places) != 0 && !first_touch_serves(places)) {
     throw Error(ErrorKind::unavailable, "cannot put an arena at " + places.front()->name + ": " +
                                             why_no_placement().value_or("mbind failed"));
   }

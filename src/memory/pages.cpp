@@ -58,11 +58,15 @@ int prefer_place(std::span<std::byte> pages, const Place& place) {
   return place.node ? prefer_places(pages, std::array{&place}) : 0;
 }
 
+bool first_touch_serves(std::span<const Place* const> places) {
+  return places.size() == 1 && places[0] == &Machine::current().find("local");
+}
+
 void detail::prefer_for_thread(const std::vector<const Place*>& places) {
   const NodePolicy policy(places);
-  if (only_node() == nullptr && set_mempolicy(policy.mode, policy.mask.data(), policy.bits()) != 0) {
-    throw Error::system(errno, "cannot prefer " + places.front()->name);
-  }
+  if (only_node() != nullptr || set_mempolicy(policy.mode, policy.mask.data(), policy.bits()) == 0) return;
+  const int code = errno;
+  if (!first_touch_serves(places)) throw Error::system(code, "cannot prefer " + places.front()->name);
 }
 
 std::span<std::byte> map_aligned(std::size_t size, int protection, int flags,
@@ -82,8 +86,7 @@ std::span<std::byte> map_pages(const Place& place, std::size_t size) {
   const std::span pages = map_aligned(size, PROT_READ | PROT_WRITE, 0);
   if (pages.empty()) throw Error::system(errno, "cannot take " + format_size(size) + " of " + place.name);
   if (size >= kHugePage) madvise(pages.data(), size, MADV_HUGEPAGE);
-  // Where mbind is forbidden, first touch still serves the local node.
-  if (prefer_place(pages, place) != 0 && &place != &Machine::current().find("local")) {
+  if (prefer_place(pages, place) != 0 && !first_touch_serves(std::array{&place})) {
     unmap_pages(pages);
     throw Error(ErrorKind::unavailable,
                 "cannot allocate at " + place.name + ": " + why_no_placement().value_or("mbind failed"));

@@ -20,6 +20,9 @@ inline constexpr std::uint64_t kHugePage = 2 * MiB;
 /// The same for nodes in ascending order, which take the pages in turn.
 [[nodiscard]] int prefer_places(std::span<std::byte> pages, std::span<const Place* const> places);
 
+/// Whether `places` is the local node, which fresh pages reach even where mbind is forbidden.
+[[nodiscard]] bool first_touch_serves(std::span<const Place* const> places);
+
 /// As mmap of private anonymous pages, at a multiple of `alignment` if they are at least that many. Empty,
 /// with errno set, if it fails.
 [[nodiscard]] std::span<std::byte> map_aligned(std::size_t size, int protection, int flags,

@@ -120,7 +120,7 @@ def arenas(trial, inputs, rng):
         with mf.place(arena):
             parts = [part.copy() for part in np.array_split(wanted, rng.randint(1, 200))]
         # Where the kernel's calls are forbidden it fails, and the bytes must still be there.
-        with contextlib.suppress(OSError if os.environ.get("SOAK_CONFINED") else ()):
+        with contextlib.suppress(ValueError if os.environ.get("SOAK_CONFINED") else ()):
             mf.migrate(rng.choice([arena, parts]), "big", exclusive=rng.random() < 0.5).wait()
         del arena
         same(np.concatenate(parts), wanted)
