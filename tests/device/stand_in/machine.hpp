@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <condition_variable>
 #include <cstdio>
@@ -115,8 +116,16 @@ inline CUresult call(const char* name, Needs needs, const std::function<CUresult
     --fault.times;
     return fault.code;
   }
-  if (needs == Needs::context && current()->broken != CUDA_SUCCESS) return current()->broken;
-  return body(lock);
+  const bool refused = needs == Needs::context && current()->broken != CUDA_SUCCESS;
+  const CUresult result = refused ? current()->broken : body(lock);
+  // Once a crash is reported, nothing that was queued behind it still runs.
+  for (const CUctx_st& context : all.contexts) {
+    if (result == CUDA_SUCCESS || result != context.broken) continue;
+    all.progressed.wait(lock, [&] {
+      return std::ranges::all_of(context.streams, [](CUstream stream) { return stream->commands.empty(); });
+    });
+  }
+  return result;
 }
 
 inline std::pair<const CUdeviceptr, Range>* range_at(CUdeviceptr address) {
