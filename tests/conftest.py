@@ -1,3 +1,4 @@
+import gc
 import shutil
 import tempfile
 from pathlib import Path
@@ -7,6 +8,10 @@ import pytest
 from memferry.query import notes
 
 ROOT = Path(__file__).parent.parent
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each eviction collects garbage, and would walk all that was imported.
 
 
 @pytest.fixture(scope="session")

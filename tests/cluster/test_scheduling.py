@@ -128,7 +128,7 @@ def test_a_killed_workers_parts_and_stages_run_again(cluster, folder):
 
 
 def test_a_part_that_always_loses_its_worker_ends_the_job(cluster, monkeypatch):
-    def lost(*arguments):
+    def lost(*arguments, **options):
         raise WorkerLost("no answer")
 
     with mf.cluster.connect(cluster.client) as cut_off:

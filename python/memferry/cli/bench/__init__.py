@@ -4,6 +4,7 @@ Each bench is a module with `cases(settings)`. With `panels(rows)` too, it draws
 """
 
 import dataclasses
+import gc
 import importlib
 import json
 import re
@@ -76,6 +77,7 @@ def demo(settings: Settings) -> None:
 
 def _measure(cases: Iterable[Case]) -> list[Row]:
     cases = list(cases)
+    gc.freeze()  # Each eviction collects garbage, and would walk all that was imported.
     rows = []
     with display.progress(animated=False) as bar:
         task = bar.add_task("timing", total=len(cases))
