@@ -4,6 +4,8 @@ import math
 import os
 import subprocess
 import sysconfig
+import threading
+import time
 from pathlib import Path
 
 import duckdb
@@ -111,6 +113,17 @@ def test_a_query_of_two_scans_reads_one_column_once(large, folder, query):
     with counting_reads() as read:
         assert one(query, {"t": large, "u": other}) == 0
     assert read.bytes < 26e6
+
+
+def test_a_ctrl_c_as_the_query_starts_stops_it(monkeypatch):
+    def start_and_interrupt(thread, start=threading.Thread.start):
+        start(thread)
+        time.sleep(0.1)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", start_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        mf.sql("select sum(hash(range)) from range(1000000000000)")
 
 
 def test_explain_tells_columns_bytes_and_route_without_reading_them(large, folder):

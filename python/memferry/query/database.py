@@ -98,6 +98,8 @@ def interruptibly(connection: Connection, query: Callable[[], _Result]) -> _Resu
     outcome: Future[_Result] = Future()
 
     def run() -> None:
+        if not outcome.set_running_or_notify_cancel():
+            return
         try:
             outcome.set_result(query())
         except BaseException as error:
@@ -105,10 +107,11 @@ def interruptibly(connection: Connection, query: Callable[[], _Result]) -> _Resu
 
     if threading.current_thread() is not threading.main_thread():
         return query()
-    threading.Thread(target=run, name="memferry query").start()
     try:
+        threading.Thread(target=run, name="memferry query").start()
         return outcome.result()
     finally:
+        outcome.cancel()
         # Again and again, since an interrupt that comes before the query has begun is forgotten.
         while not outcome.done():
             connection.interrupt()
