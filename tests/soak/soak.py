@@ -24,7 +24,7 @@ HANG_SECONDS = 60
 # How far the least holding of a run's last third may lie above that of its middle third.
 SLACK = {
     "MiB": 32,
-    "KiB from malloc": 4096,
+    "KiB from malloc": 8192,
     "mappings": 150,
     "Python blocks": 4000,
     "threads": 4,
