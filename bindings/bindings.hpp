@@ -5,6 +5,9 @@
 
 #include <optional>
 #include <span>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "memferry/base/park.hpp"
 #include "memferry/move/layout.hpp"
@@ -29,6 +32,21 @@ void bind_cache(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_channel(nb::module_& module);
 void bind_query(nb::module_& module);
+
+/// Binds a struct of counters, which prints as a dataclass does.
+template <class Stats>
+void bind_stats(nb::module_& module, const char* name, const char* doc,
+                const std::vector<std::pair<const char*, std::uint64_t Stats::*>>& counters) {
+  nb::class_<Stats> type(module, name, doc);
+  std::string shown;
+  for (const auto& [counter, member] : counters) {
+    type.def_ro(counter, member);
+    shown += std::string(shown.empty() ? "" : ", ") + counter + "={0." + counter + "}";
+  }
+  type.def("__repr__", [pattern = name + ("(" + shown + ")")](nb::handle self) {
+    return nb::str(pattern.c_str()).format(self);
+  });
+}
 
 /// Releases the GIL for its lifetime.
 class WithoutGil {

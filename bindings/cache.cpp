@@ -106,24 +106,17 @@ void bind_entry(nb::module_& module) {
 }  // namespace
 
 void bind_cache(nb::module_& module) {
-  nb::class_<CacheStats>(module, "CacheStats", "What a cache has done so far, and holds now.")
-      .def_ro("hits", &CacheStats::hits)
-      .def_ro("misses", &CacheStats::misses)
-      .def_ro("stood_back", &CacheStats::stood_back)
-      .def_ro("no_room", &CacheStats::no_room)
-      .def_ro("late", &CacheStats::late)
-      .def_ro("failed", &CacheStats::failed)
-      .def_ro("evictions", &CacheStats::evictions)
-      .def_ro("blocks", &CacheStats::blocks)
-      .def_ro("bytes_held", &CacheStats::bytes_held)
-      .def_ro("bytes_copied", &CacheStats::bytes_copied)
-      .def("__repr__", [](nb::handle self) {
-        return nb::str(
-                   "CacheStats(hits={0.hits}, misses={0.misses}, stood_back={0.stood_back}, "
-                   "no_room={0.no_room}, late={0.late}, failed={0.failed}, evictions={0.evictions}, "
-                   "blocks={0.blocks}, bytes_held={0.bytes_held}, bytes_copied={0.bytes_copied})")
-            .format(self);
-      });
+  bind_stats<CacheStats>(module, "CacheStats", "What a cache has done so far, and holds now.",
+                         {{"hits", &CacheStats::hits},
+                          {"misses", &CacheStats::misses},
+                          {"stood_back", &CacheStats::stood_back},
+                          {"no_room", &CacheStats::no_room},
+                          {"late", &CacheStats::late},
+                          {"failed", &CacheStats::failed},
+                          {"evictions", &CacheStats::evictions},
+                          {"blocks", &CacheStats::blocks},
+                          {"bytes_held", &CacheStats::bytes_held},
+                          {"bytes_copied", &CacheStats::bytes_copied}});
 
   bind_entry(module);
 

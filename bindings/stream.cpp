@@ -75,21 +75,14 @@ std::optional<std::tuple<std::uint64_t, std::uint64_t, std::vector<TileParts>>> 
 }  // namespace
 
 void bind_stream(nb::module_& module) {
-  nb::class_<StreamStats>(module, "StreamStats", "What a stream has done so far.")
-      .def_ro("tile_rows", &StreamStats::tile_rows)
-      .def_ro("depth", &StreamStats::depth)
-      .def_ro("stalls", &StreamStats::stalls)
-      .def_ro("bytes_in_place", &StreamStats::bytes_in_place)
-      .def_ro("bytes_copied", &StreamStats::bytes_copied)
-      .def_ro("bytes_read", &StreamStats::bytes_read)
-      .def_ro("bytes_decoded", &StreamStats::bytes_decoded)
-      .def("__repr__", [](nb::handle self) {
-        return nb::str(
-                   "StreamStats(tile_rows={0.tile_rows}, depth={0.depth}, stalls={0.stalls}, "
-                   "bytes_in_place={0.bytes_in_place}, bytes_copied={0.bytes_copied}, "
-                   "bytes_read={0.bytes_read}, bytes_decoded={0.bytes_decoded})")
-            .format(self);
-      });
+  bind_stats<StreamStats>(module, "StreamStats", "What a stream has done so far.",
+                          {{"tile_rows", &StreamStats::tile_rows},
+                           {"depth", &StreamStats::depth},
+                           {"stalls", &StreamStats::stalls},
+                           {"bytes_in_place", &StreamStats::bytes_in_place},
+                           {"bytes_copied", &StreamStats::bytes_copied},
+                           {"bytes_read", &StreamStats::bytes_read},
+                           {"bytes_decoded", &StreamStats::bytes_decoded}});
 
   nb::class_<ArrayStream>(module, "ArrayStream")
       .def("__init__", make_stream, "arrays"_a, "budget"_a, "tile"_a, "halo"_a, "copy"_a, "to"_a,

@@ -86,24 +86,23 @@ class Link:
         over: their TCP socket. A peer that is short of CPU reads late, and so looks like a slow link to us,
             but not to the kernel.
         """
+        seconds = max(arrived - max(sent, self._last_arrival), 1e-6)
         if over and size >= 2 * _LEAST_BYTES:
             info = over.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
             flags, rate = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
             if size >= _PAST_ANY_BURST or not flags & 1:
-                seconds = max(arrived - max(sent, self._last_arrival), 1e-6)
                 if seconds > _SLOWER * _SAMPLE_SECONDS and _SLOWER * max(rate, size / seconds) < self.rate:
                     # The link has changed, and long batches would take seconds to outvote the old samples.
                     self._rates.clear()
                     self._kernel_rates.clear()
                 self._kernel_rates.add(rate)
-        self._time(size, sent, arrived)
+        self._time(size, sent, arrived, seconds)
         # Its figures are of short whiles, and a busy machine lowers many. So a floor lies near their top.
         if len(rates := self._kernel_rates.values()) >= 3:
             self.rate = max(self.rate, 0.8 * sorted(rates)[len(rates) * 3 // 4 - 1])
 
-    def _time(self, size: int, sent: float, arrived: float) -> None:
+    def _time(self, size: int, sent: float, arrived: float, seconds: float) -> None:
         queued = sent < self._last_arrival
-        seconds = max(arrived - max(sent, self._last_arrival), 1e-6)
         self._last_arrival = max(arrived, self._last_arrival)
         if not queued and size < _LEAST_BYTES:
             return  # Its time is latency.
