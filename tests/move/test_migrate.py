@@ -65,7 +65,8 @@ def test_bad_arguments(folder):
         mf.migrate(np.ones(1), "dram:4000")
     with pytest.raises(ValueError, match="no memory node"):
         mf.migrate(np.ones(1), f"file:{folder}")
-    with pytest.raises(ValueError, match="threads"):
-        mf.migrate(np.ones(1), LOCAL, threads=0)
+    for threads in (-1, 0):
+        with pytest.raises(ValueError, match="threads"):
+            mf.migrate(np.ones(1), LOCAL, threads=threads)
     with pytest.raises(TypeError, match="array or a buffer"):
         mf.migrate([1, 2], LOCAL)
