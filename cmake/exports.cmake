@@ -1,3 +1,7 @@
+# The scripts also list names that have no symbol, such as inline functions, which lld refuses unless told.
+include(CheckLinkerFlag)
+check_linker_flag(CXX LINKER:--undefined-version MEMFERRY_HAS_UNDEFINED_VERSION)
+
 # Makes `target` export what the version script `map` lists, with the names that the headers under `folder` declare.
 # Only the link differs in a build with tests, so it shares its objects with the one that is installed.
 function(export_public_names target map folder)
@@ -13,5 +17,6 @@ function(export_public_names target map folder)
   endif()
   set_target_properties(${target} PROPERTIES LINK_DEPENDS "${scripts}")
   list(TRANSFORM scripts PREPEND LINKER:--version-script=)
-  target_link_options(${target} PRIVATE ${scripts})
+  target_link_options(${target} PRIVATE ${scripts}
+                      $<$<BOOL:${MEMFERRY_HAS_UNDEFINED_VERSION}>:LINKER:--undefined-version>)
 endfunction()
