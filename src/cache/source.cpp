@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "base/coarse_clock.hpp"
 #include "cache/read_geometry.hpp"
 #include "memferry/base/error.hpp"
 #include "memferry/base/park.hpp"
@@ -102,10 +103,11 @@ std::vector<Key> keys_overlapping(const Region& range) {
 std::optional<File::Version> settled_version(const File& file) {
   // The kernel's clock ticks at least a hundred times a second.
   constexpr auto kLongestTick = std::chrono::milliseconds(10);
-  const Deadline limit = Clock::now() + 2 * kLongestTick;
+  // By its ticks, since a virtual CPU that has lost its turn holds them up while the fine clock runs on.
+  const auto limit = coarse_now() + 2 * kLongestTick;
   const ParkWord nothing{0};
   while (true) {
-    const bool last_try = Clock::now() >= limit;
+    const bool last_try = coarse_now() >= limit;
     const auto version = file.version();
     // A write stamps the file as it begins. This seek fails, but first waits for the inode's lock.
     if (version) lseek(file.descriptor(), INT64_MAX, SEEK_DATA);

@@ -177,6 +177,20 @@ def test_a_multiprocessing_child_answers(name, method):
     assert child.exitcode == 0
 
 
+def test_a_bad_setting_is_an_error_where_a_receiver_first_meets_it(name):
+    code = """
+        os.environ["MEMFERRY_NODE_KINDS"] = "junk"
+        sender, receiver = mf.Channel(sys.argv[1], "w"), mf.Channel(sys.argv[1], "r")
+        try:
+            sender.push(b"x")
+            receiver.pop()
+        except ValueError as error:
+            print(error)
+        sender.close(0)
+    """
+    assert "is not NODE=KIND" in run_python(code, name)
+
+
 def test_ctrl_c_ends_each_kind_of_wait(name):
     code = """
         import signal

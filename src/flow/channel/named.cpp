@@ -1,9 +1,10 @@
 #include <cstring>
-#include <ctime>
 
+#include "base/coarse_clock.hpp"
 #include "flow/channel/meeting.hpp"
 #include "flow/channel/segment.hpp"
 #include "memferry/flow/named_channel.hpp"
+#include "memferry/topology/machine.hpp"
 #include "memory/pages.hpp"
 
 namespace memferry {
@@ -21,9 +22,7 @@ struct End {
 
   // Cheap enough for each message, because it asks the kernel only now and then.
   bool peer_is_gone() {
-    timespec coarse{};
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &coarse);
-    const auto now = std::chrono::seconds(coarse.tv_sec) + std::chrono::nanoseconds(coarse.tv_nsec);
+    const auto now = detail::coarse_now();
     if (!gone && now >= next_check) {
       next_check = now + kPeerCheck / 2;
       gone = meeting.peer_is_gone();
@@ -223,7 +222,7 @@ std::optional<NamedMessage> NamedReceiver::peek(Deadline deadline) {
     state.segment.emplace(memory, false, state.meeting.title());
     // The policy of shared memory binds every process. Where it is refused, the ring works as it lies.
     std::ignore =
-        prefer_place({state.segment->at(0), state.segment->capacity()}, detail::ChannelPolicy::local_place());
+        prefer_place({state.segment->at(0), state.segment->capacity()}, Machine::current().find("local"));
   }
   named::Sleepers& sleepers = state.segment->header().receiver;
   for (bool looked = false; !state.front && !state.drained;) {

@@ -71,6 +71,7 @@ void ChannelPolicy::heavy_fence() noexcept {
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): making the ring has loaded the machine, which has this place.
 const Place& ChannelPolicy::local_place() noexcept { return Machine::current().find("local"); }
 
 unsigned ChannelPolicy::pauses_for(std::uint64_t messages) noexcept {
