@@ -30,9 +30,11 @@ constexpr Pause pause_for(std::uint64_t bytes, Clock::duration silent) noexcept 
   return {false, std::clamp(std::max(expected - silent, silent / 4), kLongestWatch, kLongestSleep)};
 }
 
+// Not a function's static, whose guard a fork could leave locked.
+inline const bool has_umwait = cpu_has(Feature::waitpkg);
+
 /// Pauses, but no longer than `word` holds `seen` or, when watching, than `record` is blank.
 inline void wait_out(Pause pause, const Record* record, const ParkWord& word, std::uint32_t seen) {
-  static const bool has_umwait = cpu_has(Feature::waitpkg);
   const Deadline until = Clock::now() + pause.length;
   if (!pause.watch || record == nullptr) return park(word, seen, until);
   while (record->code() == DSA_COMP_NONE && word.load(std::memory_order_relaxed) == seen &&

@@ -159,7 +159,11 @@ def _preloading_fixes() -> dict[str, str]:
 def _wait_for_port(process: "subprocess.Popen[str]", port: int) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None:
-        with contextlib.suppress(ConnectionRefusedError), socket.create_connection((LOOPBACK, port)):
+        # From another address, or TCP may connect the socket to itself, and so take the port.
+        with (
+            contextlib.suppress(ConnectionRefusedError),
+            socket.create_connection((LOOPBACK, port), source_address=("127.0.0.2", 0)),
+        ):
             return
         if time.monotonic() > deadline:
             raise TimeoutError(f"pocld did not open its ports in {_START_SECONDS} s")
