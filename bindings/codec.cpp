@@ -131,15 +131,14 @@ nb::bytes decode_bare(nb::handle data, std::uint64_t max_size) {
   // The limit may be far more than the stream holds, so the room grows only when the stream has filled it.
   for (std::uint64_t room = 16 * stream.bytes.size() + 1 * MiB;; room *= 8) {
     NewBytes out(std::min(room, max_size));
-    Chunk842 chunk{out.span(), stream.bytes};
-    {
+    std::optional<std::size_t> size;
+    try {
       const WithoutGil unlocked;
-      decode842(std::span(&chunk, 1));
+      size = decode842(out.span(), stream.bytes);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::invalid_argument) throw;  // That kind is for too little room.
     }
-    if (chunk.fault == Fault842::none) return out.cut(chunk.size);
-    if (chunk.fault != Fault842::no_room)
-      throw Error(ErrorKind::io, std::string(describe(chunk.fault)) + "; it is damaged, or is not 842",
-                  EBADMSG);
+    if (size) return out.cut(*size);
     if (room >= max_size) {
       throw Error::invalid("the 842 stream holds more than " + std::to_string(max_size) +
                            " bytes; give a larger max_size");
