@@ -4,6 +4,7 @@ project(memferry VERSION 0.1.0 LANGUAGES CXX
 
 option(MEMFERRY_TESTS "Build the C++ tests and examples" OFF)
 option(MEMFERRY_PYTHON "Build the Python extension and the benchmark programs" OFF)
+option(MEMFERRY_ONE_UNIT "In a unity build, compile the library as one file: half the work, on one core" OFF)
 set(MEMFERRY_SANITIZE "" CACHE STRING "The value of -fsanitize=, if any")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -49,13 +50,20 @@ else()
   list(APPEND sources ${PROJECT_SOURCE_DIR}/src/move/cuda/absent.cpp)
 endif()
 add_library(memferry SHARED ${sources})
-unite_by_folder(memferry ${sources})
+if(MEMFERRY_ONE_UNIT)
+  set_target_properties(memferry PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+  # clang-tidy would take each call of a driver for the first, which loads it and may throw.
+  set_source_files_properties(src/move/device/driver.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+else()
+  unite_by_folder(memferry ${sources})
+endif()
 # Highway includes these files again for each instruction set.
 set_source_files_properties(src/move/cpu/non_temporal.cpp src/codec/842/tuned.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(MEMFERRY_SANITIZE)
-  # Unoptimized vector code would take a third of the tests' time.
-  set_source_files_properties(src/codec/842/tuned.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
+  # Unoptimized, the two 842 codecs would take a third of the tests' time.
+  set_source_files_properties(src/codec/842/tuned.cpp src/codec/842/reference.cpp PROPERTIES
+                              COMPILE_OPTIONS -O1)
 endif()
 add_library(memferry::memferry ALIAS memferry)
 target_compile_features(memferry PUBLIC cxx_std_20)

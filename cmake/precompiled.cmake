@@ -1,11 +1,7 @@
-# Most of an unoptimized build's time would go on parsing the standard library again for each folder.
+# Most of an unoptimized build's time would go on parsing the standard library again for each test program.
 set(standard_headers
     <algorithm> <array> <atomic> <chrono> <condition_variable> <deque> <filesystem> <fstream> <functional> <map>
     <memory> <mutex> <optional> <ranges> <set> <span> <stop_token> <string> <thread> <unordered_map> <vector>)
-if(MEMFERRY_SANITIZE)
-  target_precompile_headers(memferry PRIVATE ${standard_headers})
-endif()
-
 target_precompile_headers(test_base PRIVATE ${standard_headers} <random> <gtest/gtest.h>)
 get_directory_property(folders DIRECTORY tests SUBDIRECTORIES)
 foreach(folder tests ${folders})

@@ -17,7 +17,7 @@ case ${1:-} in
       libtbb-dev libzmq3-dev)
     ;;
   test) wanted=(libgtest-dev qemu-system-x86 busybox-static e2fsprogs iproute2 openssl kmod xz-utils ocl-icd-libopencl1 pocl-opencl-icd yosys) ;;
-  checks) wanted=(git clang-22 clang-format clang-tidy-22 libclang-rt-22-dev libomp-22-dev llvm-22 shellcheck) ;;
+  checks) wanted=(git clang-22 clang-format clang-tidy-22 libclang-rt-22-dev libomp-22-dev lld-22 llvm-22 shellcheck) ;;
   emulated) wanted+=(g++-aarch64-linux-gnu libgtest-dev qemu-user) ;;
   *)
     echo "usage: $0 core|build|test|checks|emulated" >&2

@@ -53,7 +53,8 @@ std::optional<Speed> claimed_reads(const Place& place) {
                static_cast<double>(place.latency_ns.value_or(0)) / 1e9};
 }
 
-Advice compare_reads(const Link& link, const Speed& there, const Speed& here, const std::string& witness) {
+Advice compare_reads(const EngineLink& link, const Speed& there, const Speed& here,
+                     const std::string& witness) {
   const bool wider = there.bandwidth >= kWorthwhileBandwidth * here.bandwidth;
   const bool nearer = there.latency > 0 && here.latency >= kWorthwhileLatency * there.latency &&
                       kWorthwhileBandwidth * there.bandwidth >= here.bandwidth;
@@ -65,7 +66,7 @@ Advice compare_reads(const Link& link, const Speed& there, const Speed& here, co
           .why = reads(*link.dst, there) + ", and " + reads(*link.src, here) + ", by " + witness};
 }
 
-Advice judge_places(const Profile& profile, const Link& link) {
+Advice judge_places(const Profile& profile, const EngineLink& link) {
   const Place &dst = *link.dst, &src = *link.src;
   if (!src.addressable) return {.prefetch = true, .why = "loads from " + src.name + " would stall"};
   if (!dst.addressable) return {.prefetch = true, .why = "the bytes are wanted at " + dst.name};
@@ -96,7 +97,7 @@ std::optional<Speed> Planner::Knowledge::speed() const {
   return Speed{seen_bandwidth, expected.value_or(Speed{}).latency};
 }
 
-Planner::Knowledge& Planner::about(const Link& link) const {
+Planner::Knowledge& Planner::about(const EngineLink& link) const {
   const auto [entry, fresh] = links_.try_emplace(link);
   Knowledge& known = entry->second;
   if (!fresh) return known;
@@ -114,12 +115,12 @@ Planner::Knowledge& Planner::about(const Link& link) const {
   return known;
 }
 
-Planner::Knowledge Planner::recall(const Link& link) const {
+Planner::Knowledge Planner::recall(const EngineLink& link) const {
   const std::lock_guard lock(mutex_);
   return about(link);
 }
 
-std::optional<Speed> Planner::speed(const Link& link) const { return recall(link).speed(); }
+std::optional<Speed> Planner::speed(const EngineLink& link) const { return recall(link).speed(); }
 
 std::size_t Planner::pick(EngineSet able, const Place& dst, const Place& src, std::uint64_t bytes,
                           std::string* why) const {
@@ -155,7 +156,7 @@ std::size_t Planner::pick(EngineSet able, const Place& dst, const Place& src, st
   return best.value_or(0);
 }
 
-Hints Planner::complete(const Link& link, std::uint64_t bytes, Hints wishes) const {
+Hints Planner::complete(const EngineLink& link, std::uint64_t bytes, Hints wishes) const {
   const Knowledge known = recall(link);
   if (!engines_[link.engine]->takes_cores()) {
     if (wishes.split == Split::automatic && bytes >= kSplitFrom) wishes.split = known.split;
@@ -169,7 +170,7 @@ Hints Planner::complete(const Link& link, std::uint64_t bytes, Hints wishes) con
   return wishes;
 }
 
-Advice Planner::advise(const Link& link) const {
+Advice Planner::advise(const EngineLink& link) const {
   Advice advice = judge_places(profile_, link);
   if (!engines_[link.engine]->takes_cores()) return advice;
   // Two computing threads for each that copies did best in Perarnau et al., CLUSTER 2016.
@@ -179,12 +180,12 @@ Advice Planner::advise(const Link& link) const {
   return advice;
 }
 
-void Planner::began(const Link& link, Deadline now) {
+void Planner::began(const EngineLink& link, Deadline now) {
   const std::lock_guard lock(mutex_);
   about(link).meter.began(now);
 }
 
-void Planner::ended(const Link& link, std::uint64_t bytes, Deadline now) {
+void Planner::ended(const EngineLink& link, std::uint64_t bytes, Deadline now) {
   const std::lock_guard lock(mutex_);
   Knowledge& known = about(link);
   const auto sample = known.meter.ended(bytes, now, kSampleBytes);

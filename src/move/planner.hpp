@@ -15,11 +15,11 @@ namespace memferry::detail {
 using EngineSet = std::bitset<64>;
 
 /// One engine between two places.
-struct Link {
+struct EngineLink {
   std::size_t engine;
   const Place* dst;
   const Place* src;
-  auto operator<=>(const Link&) const = default;  // NOLINT(modernize-use-nullptr): clang-tidy 14 misreads it.
+  auto operator<=>(const EngineLink&) const = default;
 };
 
 /// As in "1.5 GB/s".
@@ -35,16 +35,16 @@ class Planner {
                                  std::string* why = nullptr) const;
 
   /// `wishes`, with what they leave open filled in.
-  [[nodiscard]] Hints complete(const Link& link, std::uint64_t bytes, Hints wishes) const;
+  [[nodiscard]] Hints complete(const EngineLink& link, std::uint64_t bytes, Hints wishes) const;
 
-  [[nodiscard]] std::optional<Speed> speed(const Link& link) const;
+  [[nodiscard]] std::optional<Speed> speed(const EngineLink& link) const;
 
   /// For a copy by `link` that the calling thread would then read.
-  [[nodiscard]] Advice advise(const Link& link) const;
+  [[nodiscard]] Advice advise(const EngineLink& link) const;
 
   /// A batch began, and later ended with `bytes` done. Those of one link may overlap.
-  void began(const Link& link, Deadline now);
-  void ended(const Link& link, std::uint64_t bytes, Deadline now);
+  void began(const EngineLink& link, Deadline now);
+  void ended(const EngineLink& link, std::uint64_t bytes, Deadline now);
 
  private:
   struct Knowledge {
@@ -61,13 +61,13 @@ class Planner {
     [[nodiscard]] std::optional<Speed> speed() const;
   };
 
-  [[nodiscard]] Knowledge& about(const Link& link) const;  // Requires mutex_.
-  [[nodiscard]] Knowledge recall(const Link& link) const;
+  [[nodiscard]] Knowledge& about(const EngineLink& link) const;  // Requires mutex_.
+  [[nodiscard]] Knowledge recall(const EngineLink& link) const;
 
   const std::span<const std::shared_ptr<Engine>> engines_;
   const Profile profile_;
   mutable std::mutex mutex_;
-  mutable std::map<Link, Knowledge> links_;  // Guarded by mutex_.
+  mutable std::map<EngineLink, Knowledge> links_;  // Guarded by mutex_.
 };
 
 }  // namespace memferry::detail

@@ -142,7 +142,7 @@ Plan Router::plan(const Place& dst, const Region& src, const Hints& hints) const
 Plan Router::plain_plan(const Place& dst, const Place& src, std::uint64_t bytes) const {
   Plan plan;
   if (const EngineSet engines = able(Operation::copy, dst, src, available_); engines.any()) {
-    const Link link{planner_.pick(engines, dst, src, bytes, &plan.why), &dst, &src};
+    const EngineLink link{planner_.pick(engines, dst, src, bytes, &plan.why), &dst, &src};
     plan.engines = {std::string(engines_[link.engine]->name())};
     plan.hints = planner_.complete(link, bytes, {});
     plan.speed = planner_.speed(link);
@@ -208,7 +208,7 @@ void Router::run_between_two_places(Batch work, EngineSet allowed, const Done& d
       const Transfer& first = work.transfers.front();
       const bool look_up = first.dst.size >= kWatchedTransfer && work.operation != Operation::strided;
       const Place &to = look_up ? place_of(first.dst) : *dst, &from = look_up ? place_of(first.src) : *src;
-      const Link link{planner_.pick(engines, to, from, bytes_of(work.transfers)), &to, &from};
+      const EngineLink link{planner_.pick(engines, to, from, bytes_of(work.transfers)), &to, &from};
       submit(link, std::move(work), allowed, done);
     } else {
       relay(*this, std::move(work), allowed, done);
@@ -220,7 +220,7 @@ void Router::run_between_two_places(Batch work, EngineSet allowed, const Done& d
   }
 }
 
-void Router::submit(const Link& link, Batch work, EngineSet allowed, const Done& done) {
+void Router::submit(const EngineLink& link, Batch work, EngineSet allowed, const Done& done) {
   Engine& engine = *engines_[link.engine];
   if (work.operation == Operation::copy) join_neighbours(work.transfers);
   if (work.operation != Operation::move)

@@ -48,7 +48,7 @@ class Router {
 
   [[nodiscard]] Plan plain_plan(const Place& dst, const Place& src, std::uint64_t bytes) const;
   void run_between_two_places(Batch work, EngineSet allowed, const Done& done) noexcept;
-  void submit(const Link& link, Batch work, EngineSet allowed, const Done& done);
+  void submit(const EngineLink& link, Batch work, EngineSet allowed, const Done& done);
 
   std::vector<std::shared_ptr<Engine>> engines_;
   EngineSet available_;

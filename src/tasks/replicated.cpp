@@ -6,15 +6,13 @@
 
 #include "memferry/tasks/detail/shared_lock.hpp"
 #include "memferry/tasks/scheduler.hpp"
+#include "tasks/queues.hpp"
 
 namespace memferry::detail {
 namespace {
 
-// Two lines, since CPUs fetch them in pairs.
-constexpr std::size_t kApart = 128;
-
 // Gives a CPU's readers a reference count of their own.
-struct alignas(kApart) CpuReference {
+struct alignas(tasks::kApart) CpuReference {
   Replicas::Copy copy;
 };
 
@@ -31,7 +29,7 @@ std::size_t nearest_home(const std::vector<Home>& homes, unsigned cpu) {
 
 }  // namespace
 
-struct alignas(kApart) Replicas::Slot {
+struct alignas(tasks::kApart) Replicas::Slot {
   mutable SharedLock lock;
   Copy copy;  // Guarded by lock.
   std::size_t home = 0;

@@ -71,7 +71,7 @@ TEST_F(Planning, CopiesFollowThePlanWithNeighboursJoined) {
   std::swap(pages[0].src, pages[1].src);
   Mover(engines, profile(1e9, 1e-5)).copy(pages).wait();
   EXPECT_TRUE(offload->batches.empty());
-  std::ranges::fill(dst.span(), std::byte{});
+  set_all(dst.span(), std::byte{});
   Mover(engines, profile(30e9, 1e-5)).copy(pages).wait();
   ASSERT_EQ(offload->batches.size(), 1U);
   EXPECT_EQ(offload->batches[0].transfers.size(), 3U);
@@ -84,7 +84,7 @@ TEST_F(Planning, WhatItSeesOverrulesTheProfileForAWhile) {
   using namespace std::chrono_literals;
   for (const auto ago : {1s, 60s}) {
     detail::Planner planner(engines, profile(30e9, 1e-5));
-    const detail::Link link{0, &here, &here};
+    const detail::EngineLink link{0, &here, &here};
     // Two batches side by side, which together move 1 GB a second.
     const Deadline start = Clock::now() - ago;
     planner.began(link, start);

@@ -88,6 +88,16 @@ inline ::testing::AssertionResult same_bytes(std::span<const std::byte> got,
   return ::testing::AssertionFailure() << "byte " << at << " of " << got.size() << " differs";
 }
 
+/// Unoptimized, std::ranges would fill and count byte by byte.
+inline void set_all(std::span<std::byte> bytes, std::byte value) {
+  std::fill_n(bytes.data(), bytes.size(), value);
+}
+
+inline bool all_are(std::span<const std::byte> bytes, std::byte value) {
+  return bytes.empty() ||
+         (bytes[0] == value && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0);
+}
+
 /// Whether `action` throws an Error of `kind` whose message holds `words`.
 template <class Action>
 ::testing::AssertionResult fails(ErrorKind kind, std::string_view words, Action&& action) {

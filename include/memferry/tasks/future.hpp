@@ -109,12 +109,12 @@ class Joinable : public Task {
 };
 
 template <class T>
-struct Outcome : Joinable {
+struct TaskResult : Joinable {
   std::optional<std::conditional_t<std::is_void_v<T>, std::monostate, T>> value;
 };
 
 template <class T, class Work>
-class Spawned final : public Outcome<T> {
+class Spawned final : public TaskResult<T> {
  public:
   explicit Spawned(const Work& work) : work_(work) {}
   explicit Spawned(Work&& work) : work_(std::move(work)) {}
@@ -187,14 +187,14 @@ class [[nodiscard]] Future {
 
  private:
   friend class Scheduler;
-  explicit Future(detail::Outcome<T>* task) noexcept : task_(task) {}
+  explicit Future(detail::TaskResult<T>* task) noexcept : task_(task) {}
 
-  [[nodiscard]] detail::Outcome<T>& task() const {
+  [[nodiscard]] detail::TaskResult<T>& task() const {
     if (task_ == nullptr) detail::throw_empty_future();
     return *task_;
   }
 
-  detail::Outcome<T>* task_ = nullptr;
+  detail::TaskResult<T>* task_ = nullptr;
 };
 
 }  // namespace memferry
