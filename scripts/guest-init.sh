@@ -10,6 +10,11 @@ mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
 while read -r module; do insmod "/modules/$module"; done </modules/order
 
+# The tests say where each page is, so the kernel must not move any of its own accord.
+echo 0 >/proc/sys/vm/compaction_proactiveness
+echo 0 >/proc/sys/vm/watermark_boost_factor
+echo 3600000 >/sys/kernel/mm/transparent_hugepage/khugepaged/scan_sleep_millisecs
+
 # Writes go to memory, so every folder is writable and none hides the checkout.
 mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=512000 host /host
 mount -t tmpfs tmpfs /changes

@@ -500,7 +500,7 @@ TEST(Cache, ManyThreadsNeverSeeAStaleOrTornByte) {
           const std::unique_lock lock(locks[first]);
           const auto cell = block(source, first, kCell);
           cache.invalidate(cell.subspan(random() % kCell, 1));
-          std::ranges::fill(cell, std::byte(random()));
+          set_all(cell, std::byte(random()));
         } else {
           auto& [entry, from, cells] = kept[random() % 2];
           const bool fresh = action < 90;

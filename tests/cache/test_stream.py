@@ -67,7 +67,7 @@ def test_any_view_streams_and_writes_back_as_numpy_would(folder, seed):
     everything = np.arange(len(view))
     wanted = [everything] if order is None else [np.atleast_1d(everything[entry]) for entry in order]
     assert len(positions) == len(stream)
-    assert [row for rows in positions for row in rows] == [row for rows in wanted for row in rows]
+    np.testing.assert_array_equal(np.concatenate([[], *positions]), np.concatenate([[], *wanted]))
     np.testing.assert_array_equal(whole, expected)
     if state in ("cold", "warm"):
         np.testing.assert_array_equal(np.load(path), expected)

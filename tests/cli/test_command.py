@@ -168,6 +168,7 @@ def test_probe_reports_and_stores_a_profile(folder, monkeypatch):
     assert "is damaged" in memferry("probe")
 
 
+@pytest.mark.timeout(900)
 def test_bench_and_demo_run_on_small_data(folder):
     small = ["--data", folder, "--scale", "0.01", "--rounds", "1"]
     names = [name for name in NAMES if name != "cluster"]  # Dask runs only in tests/cluster.

@@ -6,6 +6,7 @@ import sys
 
 import psutil
 import pytest
+from clusters import eventually
 
 from memferry.cli.bench.cluster import model
 from memferry.cli.bench.network import Network
@@ -54,6 +55,13 @@ def test_hosts_have_no_way_out_and_this_one_gains_no_link(shaped):
     assert psutil.net_if_stats().keys() == before
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def test_a_killed_network_leaves_no_process(shaped):
     code = """
 from memferry.cli.bench.network import Network
@@ -69,8 +77,7 @@ input()
         assert len(children) == 3
         owner.kill()
         assert owner.stdout.read() == b""  # It ends when the sleep does, which shares it.
-    _, alive = psutil.wait_procs(children, timeout=0.5)
-    assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    eventually(lambda: all(map(has_ended, children)))
 
 
 def test_without_namespaces_hosts_are_loopback(folder, monkeypatch):

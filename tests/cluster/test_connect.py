@@ -217,6 +217,7 @@ def test_a_worker_of_dasks_own_has_its_devices_each_time_that_it_starts(cluster)
             return worker.state.total_resources
 
     assert asyncio.run(start()) == devices.resources()
+    eventually(lambda: len(cluster.client.nthreads()) == 2)
 
 
 def test_a_worker_of_another_version_is_refused_or_passed_over(cluster):

@@ -144,8 +144,8 @@ def test_a_slow_link_is_compressed_both_ways_if_the_data_allows(relays, data, le
 )
 def test_damage_is_reported_and_never_delivered(relays, way, codec, size, at):
     pair = relays(codec=codec)
-    connection = pair.connect()
     before = pair.cable.counts[way]
+    connection = pair.connect()
     assert echoed(connection, b"first") == b"first"
     # The greeting down is 18 bytes, as is a heartbeat; a message has a header of 21.
     pair.cable.damage[way] = at + (pair.cable.counts[way] - before if way == "up" else 18 + 21 + 5)

@@ -11,7 +11,7 @@ from distributed.core import Status
 from support import place_or_skip
 
 import memferry as mf
-from memferry.cluster import Device, Job, inout, out, placement
+from memferry.cluster import Device, Job, inout, out, placement, whole
 from memferry.cluster.placement import Bid
 from memferry.cluster.transfer import WorkerLost
 from memferry.cluster.workloads import search
@@ -53,14 +53,27 @@ def test_the_order_between_jobs(cluster, order):
         return time.monotonic()
 
     with mf.cluster.connect(cluster.client, order=order) as ordered:
-        first = ordered.submit(Job(stamp, parts=16))
+        first = ordered.submit(Job(stamp, parts=48))
         eventually(lambda: first.parts)
         second = ordered.submit(Job(stamp, parts=2))
         overtaken = sum(when > max(second.result()) for when in first.result())
-    assert overtaken <= 2 if order == "fifo" else overtaken > 2
+    held_by_workers = 8
+    assert (overtaken > held_by_workers) == (order == "round-robin")
 
 
-def test_a_slow_worker_gets_few_parts(cluster):
+@pytest.fixture
+def no_stealing(cluster):
+    """Once a second, Dask may hand a waiting part to an idle worker, however slow."""
+    cluster.client.run_on_scheduler(
+        lambda dask_scheduler: dask_scheduler.periodic_callbacks["stealing"].stop()
+    )
+    yield
+    cluster.client.run_on_scheduler(
+        lambda dask_scheduler: dask_scheduler.periodic_callbacks["stealing"].start()
+    )
+
+
+def test_a_slow_worker_gets_few_parts(cluster, no_stealing):
     slow, pid = min(cluster.client.run(os.getpid).items())
     job = Job(lambda: time.sleep(0.25 if os.getpid() == pid else 0.001), parts=4)
     cluster.run(job)
@@ -105,7 +118,7 @@ def test_a_worker_that_pauses_gives_back_what_it_has_not_begun(cluster):
 
 
 def test_a_killed_workers_parts_and_stages_run_again(cluster, folder):
-    def step(tile, total, part, die):
+    def step(tile, total, everything, part, die):
         tile[1:-1] += tile[:-2] * tile[2:]
         total += tile[part.interior].sum()
         if die and part.index == 2 and not (folder / "died").exists():
@@ -115,7 +128,9 @@ def test_a_killed_workers_parts_and_stages_run_again(cluster, folder):
     def run(die):
         job = np.random.default_rng(0).random(1000)
         for last in (False, False, True):
-            job = Job(step, inout(job, halo=1), out((), reduce=np.add), die=die and last, parts=4)
+            # Each part takes the whole of the stage before, so whatever the worker held is missed.
+            arrays = inout(job, halo=1), out((), reduce=np.add), whole(job)
+            job = Job(step, *arrays, die=die and last, parts=4)
             job = job if last else job[0]
         started = cluster.submit(job)
         return *started.result(), len(started.parts)

@@ -255,9 +255,9 @@ def test_ctrl_c_ends_a_long_call_and_a_forked_child_has_threads():
         assert os.waitpid(child, 0)[1] == 0
         writer = mf._core.FrameWriter("zstd:19", 0, 65536, mf._core.on_threads(1))
         data = np.tile(data, 64)
-        # The timer runs only if the GIL is free.
-        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
+            # The timer runs only if the GIL is free.
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
             writer.write(data)
         except KeyboardInterrupt:
             # Had it got through all of the data, it would accept this array.

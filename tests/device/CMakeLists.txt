@@ -7,7 +7,8 @@ target_link_libraries(test_device PRIVATE test_conformance ${CMAKE_DL_LIBS})
 # A driver is slow to start, so all the tests of one run in one process.
 function(add_device_test name filter)
   add_test(NAME ${name} COMMAND test_device --gtest_brief=1 --gtest_filter=${filter})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${ARGN}" SKIP_REGULAR_EXPRESSION "no device to test")
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${ARGN}" TIMEOUT 300
+                       SKIP_REGULAR_EXPRESSION "no device to test")
 endfunction()
 
 add_device_test(device.opencl Device*:Opencl* TEST_DEVICE=cl)

@@ -30,8 +30,19 @@ struct Table {
     if (file.owner) munmap(all.data(), all.size());
   }
 
-  [[nodiscard]] std::size_t index(std::uint64_t row, std::uint64_t column) const {
-    return 3 + row * view.strides[0] + column * view.strides[1];
+  /// Appends a row of `image`, which is laid out as `bytes`.
+  void append_row(const Bytes& image, std::uint64_t row, Bytes& out) const {
+    const std::uint64_t columns = view.shape[1], step = view.strides[1];
+    const std::byte* from = &image[3 + row * view.strides[0]];
+    out.resize(out.size() + columns);
+    for (std::byte *to = &out[out.size() - columns], *end = to + columns; to != end; from += step)
+      *to++ = *from;
+  }
+
+  void fill_row(Bytes& image, std::uint64_t row, std::byte value) const {
+    const std::uint64_t columns = view.shape[1], step = view.strides[1];
+    std::byte* to = &image[3 + row * view.strides[0]];
+    for (std::uint64_t column = 0; column < columns; ++column) to[column * step] = value;
   }
 
   Bytes bytes;
@@ -65,9 +76,7 @@ TEST_F(Device, StreamsAnyArrayInAnyOrderAndWritesItBack) {
       const Region& tile = step->on_device.at(0);
       Bytes expected;
       for (std::uint64_t row = 0; row < step->tiles[0].shape[0]; ++row) {
-        const std::uint64_t source = order[step->rows.start - step->halo_before + row];
-        for (std::uint64_t column = 0; column < columns; ++column)
-          expected.push_back(before[table.index(source, column)]);
+        table.append_row(before, order[step->rows.start - step->halo_before + row], expected);
       }
       ASSERT_TRUE(same_bytes(fetch(tile), expected)) << round;
       ASSERT_EQ(tile.writable, options.write_back);
@@ -75,8 +84,7 @@ TEST_F(Device, StreamsAnyArrayInAnyOrderAndWritesItBack) {
       if (!tile.writable) continue;
       fill(tile, std::byte(step->rows.start)).wait();
       for (std::uint64_t row = step->rows.start; row < step->rows.stop; ++row) {
-        for (std::uint64_t column = 0; column < columns; ++column)
-          after[table.index(order[row], column)] = std::byte(step->rows.start);
+        table.fill_row(after, order[row], std::byte(step->rows.start));
       }
     }
     EXPECT_EQ(seen, rows);

@@ -383,6 +383,7 @@ TEST(Channel, TasksThatWaitFreeTheOnlyWorker) {
 
 TEST(Channel, AThreadThatWaitsSleeps) {
   Channel<int> channel(1);
+  EXPECT_FALSE(channel.pop(Clock::now() + 5ms));  // Page faults on cold code would count as sleeps.
   rusage before{}, after{};
   getrusage(RUSAGE_THREAD, &before);
   EXPECT_FALSE(channel.pop(Clock::now() + 200ms));

@@ -74,7 +74,7 @@ TEST_P(Migrating, LeavesTheRestOfAHugePageWhereItIs) {
 
 TEST_P(Migrating, LosesNoWriteToANeighbourOnTheSamePage) {
   const FreshPages pages("dram:0", 6 * MiB);
-  std::ranges::fill(pages.bytes(), std::byte{});
+  set_all(pages.bytes(), std::byte{});
   auto* const before = reinterpret_cast<volatile std::uint64_t*>(pages.bytes().data());
   auto* const after = reinterpret_cast<volatile std::uint64_t*>(pages.bytes().last(8).data());
   std::uint64_t writes = 0;
@@ -93,7 +93,7 @@ TEST_P(Migrating, LosesNoWriteToANeighbourOnTheSamePage) {
 
 TEST_P(Migrating, UntouchedPagesStaySoAndComeAtTheNewPlace) {
   const FreshPages pages("dram:0", 8 * MiB, false);
-  std::ranges::fill(pages.bytes(0, 3 * MiB), std::byte{1});
+  set_all(pages.bytes(0, 3 * MiB), std::byte{1});
   EXPECT_EQ(pages.bytes()[5 * MiB], std::byte{});
   const Migration migration = start(pages.bytes(), "cxl:3");
   migration.wait();
@@ -186,7 +186,7 @@ TEST_P(Migrating, ABufferTellsItsNewPlaceAndItsPagesAreNotReusedAtTheOld) {
     EXPECT_EQ(Buffer::region_of(buffer.span()).value_or(after.region()).place->name, "cxl:3");
     buffer = {};
     buffer = Buffer("dram:0", size);
-    std::ranges::fill(buffer.span(), std::byte{1});
+    set_all(buffer.span(), std::byte{1});
     for (const Buffer& one : {before, buffer, after}) EXPECT_EQ(nodes_of(one.span()), Nodes{0});
   }
 }

@@ -26,7 +26,7 @@ void expect_real_pmem(const char* place) {
   EXPECT_EQ(where(unnamed.span()), (Sizes{{place, source.size()}}));
   for (const auto& tile : Stream(unnamed.span(), {.tile = 400 * KiB, .write_back = true, .to = "hbm"})) {
     EXPECT_EQ(nodes_of(tile.data(), tile.size()), Nodes{2});
-    std::ranges::fill(tile.writable(), std::byte{});
+    set_all(tile.writable(), std::byte{});
   }
   EXPECT_TRUE(same_bytes(unnamed.span(), Bytes(source.size())));
   EXPECT_TRUE(

@@ -94,9 +94,9 @@ TEST(Buffer, ThreadsNeverShareOne) {
     threads.emplace_back([mark] {
       for (int i = 0; i < 500; ++i) {
         const Buffer buffer("local", page_size() * (1 + i % 3));
-        std::ranges::fill(buffer.span(), std::byte(mark));
+        set_all(buffer.span(), std::byte(mark));
         std::this_thread::yield();
-        ASSERT_EQ(std::ranges::count(buffer.span(), std::byte(mark)), std::ssize(buffer.span()));
+        ASSERT_TRUE(all_are(buffer.span(), std::byte(mark)));
       }
     });
   }

@@ -120,7 +120,7 @@ TEST_P(Durable, EveryEngineAndRoute) {
 TEST_P(Durable, StreamsAndCaches) {
   const auto items = part(0, 3 * MiB);
   for (const auto& tile : Stream(items, {.tile = 700 * KiB, .write_back = true})) {
-    std::ranges::fill(tile.writable(), std::byte{3});
+    set_all(tile.writable(), std::byte{3});
   }
   expect_durable({}, items.size());
   EXPECT_EQ(items.back(), std::byte{3});

@@ -147,14 +147,12 @@ ArrayView random_view(Bytes& storage, const std::vector<std::uint64_t>& shape, s
   return view;
 }
 
-std::int64_t offset_of(const ArrayView& view, const Bytes& storage, std::uint64_t element) {
-  const std::uint64_t row = element / view.shape[2] / view.shape[1];
-  const std::array index{view.rows.empty() ? row : view.rows[row], element / view.shape[2] % view.shape[1],
-                         element % view.shape[2]};
-  std::int64_t offset = view.data - storage.data();
-  for (std::size_t axis = 0; axis < 3; ++axis)
-    offset += static_cast<std::int64_t>(index.at(axis)) * view.strides[axis];
-  return offset;
+// Where the run along the last axis starts.
+std::int64_t offset_of(const ArrayView& view, const Bytes& storage, std::uint64_t run) {
+  const std::uint64_t row = run / view.shape[1];
+  return view.data - storage.data() +
+         static_cast<std::int64_t>(view.rows.empty() ? row : view.rows[row]) * view.strides[0] +
+         static_cast<std::int64_t>(run % view.shape[1]) * view.strides[1];
 }
 
 TEST(Mover, StridedCopiesEqualAPlainLoop) {
@@ -171,8 +169,12 @@ TEST(Mover, StridedCopiesEqualAPlainLoop) {
     const ArrayView dst = random_view(to, shape, item_size, random),
                     src = random_view(from, shape, item_size, random);
     Bytes expected = to;
-    for (std::uint64_t i = 0; i < count; ++i) {
-      std::memcpy(&expected[offset_of(dst, to, i)], &from[offset_of(src, from, i)], item_size);
+    const std::int64_t length = static_cast<std::int64_t>(shape[2]), out_step = dst.strides[2],
+                       in_step = src.strides[2];
+    for (std::uint64_t run = 0; run < shape[0] * shape[1]; ++run) {
+      std::byte* out = &expected[offset_of(dst, to, run)];
+      const std::byte* in = &from[offset_of(src, from, run)];
+      for (std::int64_t i = 0; i < length; ++i) std::memcpy(out + i * out_step, in + i * in_step, item_size);
     }
     Mover::shared().copy(dst, src, {round % 2 == 0 ? "cpu" : ""}).wait();
     ASSERT_TRUE(same_bytes(to, expected)) << "round " << round;

@@ -69,9 +69,7 @@ class Kernels842 : public ::testing::TestWithParam<std::string> {
  private:
   static bool simulated() { return GetParam() == "simulated"; }
 
-  static bool untouched(std::span<const std::byte> bytes) {
-    return std::ranges::count(bytes, kGuardByte) == std::ssize(bytes);
-  }
+  static bool untouched(std::span<const std::byte> bytes) { return all_are(bytes, kGuardByte); }
 
   void decode_together(std::span<KernelJob> jobs, std::uint32_t guard) {
     Bytes input;

@@ -18,8 +18,10 @@ struct Locker {
 [[gnu::no_sanitize("address", "thread", "undefined")]] void invert(const std::byte* from, std::uint64_t size,
                                                                    std::byte* to) {
   if (size != 0) std::memcpy(to, from, size);
-  auto* bytes = reinterpret_cast<unsigned char*>(to);
-  for (const unsigned char* end = bytes + size; bytes != end; ++bytes) *bytes = ~*bytes;
+  using Word [[gnu::aligned(1), gnu::may_alias]] = std::uint64_t;
+  for (; size >= sizeof(Word); size -= sizeof(Word), to += sizeof(Word))
+    *reinterpret_cast<Word*>(to) ^= ~Word{};
+  for (; size != 0; --size, ++to) *to = ~*to;
 }
 
 class Vault final : public PlaceKind {

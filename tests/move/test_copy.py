@@ -163,8 +163,8 @@ def test_ctrl_c_ends_a_wait():
         for _ in range(20_000):
             last = mf.copy(dst, src, after=last)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.05)
         try:
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
             last.wait()
         except KeyboardInterrupt:
             print(last.done())

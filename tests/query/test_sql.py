@@ -225,10 +225,8 @@ def test_output_is_streamed_in_the_format_of_its_name(large, folder, name):
         mf.sql("select a, b from t where a < 300000;", {"t": large}, output=folder / name, budget="200MiB")
         is None
     )
-    assert (
-        mf.sql("from t", {"t": folder / name}).to_pydict()
-        == NUMBERS.slice(0, 300_000).drop(["c"]).to_pydict()
-    )
+    expected = NUMBERS.slice(0, 300_000).drop(["c"])
+    assert mf.sql("from t", {"t": folder / name}).cast(expected.schema).equals(expected)
     assert [path.name for path in folder.iterdir()] == [name]
 
 

@@ -1,6 +1,8 @@
 """What the Python tests share."""
 
 import contextlib
+import ctypes
+import re
 import subprocess
 import sys
 import textwrap
@@ -52,6 +54,17 @@ def write_arrow(path, table, *, rows=None, stream=False, compression=None, cold=
     return path
 
 
+def _page_in_libraries():
+    """Code that has not run yet, or that the kernel has reclaimed, would be read from the disk."""
+    populate_read = 22
+    madvise = ctypes.CDLL(None).madvise
+    for found in re.finditer(
+        r"^(\w+)-(\w+) r.*\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.MULTILINE
+    ):
+        start, end = int(found[1], 16), int(found[2], 16)
+        madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), populate_read)
+
+
 @contextlib.contextmanager
 def counting_reads():
     """Give an object whose `bytes` ends up as what the block had from the disk."""
@@ -59,6 +72,7 @@ def counting_reads():
     def so_far():
         return int(Path("/proc/self/io").read_text().split("read_bytes: ")[1].split()[0])
 
+    _page_in_libraries()
     counter, before = types.SimpleNamespace(), so_far()
     yield counter
     counter.bytes = so_far() - before
