@@ -15,6 +15,9 @@ from support import counting_reads, evict, resident_bytes, run_python, write_arr
 from tables import every_type, numbers
 
 import memferry as mf
+from memferry.query import pipeline
+from memferry.query.open_file import Access
+from memferry.query.table import FileTable
 
 TYPES = every_type(30_000)
 NUMBERS = numbers(500_000)
@@ -265,6 +268,21 @@ def test_a_scan_stays_within_its_budget(folder, how):
     """
     rows, growth = map(int, run_python(code, path).split())
     assert rows == 40_000_000 and growth < (32 + 32) << 20
+
+
+def test_small_compressed_batches_share_a_unit_and_large_ones_that_follow_are_not_all_decoded(folder):
+    small, large = (pa.record_batch({"a": np.zeros(rows, "i8")}) for rows in (100, 1 << 20))
+    table = pa.Table.from_batches([small] * 70 + [large] * 30)
+    path = write_arrow(folder / "t", table, compression="zstd")
+    jobs = FileTable(path, Access(copy=True)).jobs([0], 4 << 20)
+    list(pipeline.run([next(jobs)], pipeline.Allowance()))
+    assert next(jobs).unit.share == pytest.approx(0.32)
+
+    idle, held, rows = pa.total_allocated_bytes(), 0, 0
+    for batch in mf.scan(path, budget="32MiB", copy=True):
+        held, rows = max(held, pa.total_allocated_bytes() - idle), rows + batch.num_rows
+    assert rows == table.num_rows
+    assert held < 8 * large.nbytes
 
 
 @pytest.mark.whole_process

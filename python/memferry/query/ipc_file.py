@@ -17,6 +17,9 @@ from memferry.query.unread import UnreadBatch, whole_unit
 _GROUP_BYTES = 2 << 20
 _GROUP_BATCHES = 32
 
+# Compressed ones too, up to this many bytes once decoded, since threads pass the GIL around for each unit.
+_DECODED_BYTES = 8 << 20
+
 # Finding the columns of a batch takes longer than reading this many bytes, which tells in a file of many.
 _SMALL_BATCH = 128 << 10
 _MANY_BATCHES = 64
@@ -64,6 +67,7 @@ class _Planner:
         self._schema = pa.schema([locator.schema.field(c) for c in columns], locator.schema.metadata)
         self._checker = BoundsChecker(stored.notes, columns)
         self._decoders = Readers(stored, columns)
+        self._largest_decoded = 0
 
     def runs(self, largest: int) -> Iterator[Unit]:
         """Give units that read all columns of many small batches, without a look at their headers."""
@@ -107,31 +111,22 @@ class _Planner:
 
     def decode(self, indexes: range, parts: Parts) -> Iterator[pa.RecordBatch]:
         """Give batches that are compressed, or in the other byte order."""
-        for index, batch in enumerate(self._decoders.read(indexes, parts), indexes.start):
+        for index in indexes:
+            (batch,) = self._decoders.read(range(index, index + 1), parts)
+            self._largest_decoded = max(self._largest_decoded, batch.get_total_buffer_size())
             yield self._checker.check(batch, index)
 
     def _batches(self, largest: int) -> Iterator[Unit | UnreadBatch]:
         """Give units, and between them the batches that may share one."""
         share = 1 / max(1, self._count)
-        index, in_place, is_plain = 0, True, True
+        index, in_place = 0, True
         while index < self._count:
-            run, look_ahead = self._indexes(index, _RESIDENT_RUN), not in_place
-            batch = None
-            if is_plain:
-                batch = self._locator.unread(index, self._columns, self._schema, look_ahead=look_ahead)
-            is_plain = batch is not None
+            batch = self._locator.unread(index, self._columns, self._schema, look_ahead=not in_place)
             if batch is None:
-                extents = self._locator.compressed_extents(index, self._columns, look_ahead=look_ahead)
-                in_place = self._stored.in_place(extents)
-                size = sum(size for _, size in extents)
-                for one in run if in_place else [index]:
-                    decode = functools.partial(self.decode, range(one, one + 1))
-                    yield (
-                        Unit([], decode, share, None, size)
-                        if in_place
-                        else Unit(extents, decode, share, None)
-                    )
-            elif in_place := self._stored.in_place(merged(batch.extents)):
+                yield from self._compressed(index, largest)
+                return
+            run = self._indexes(index, _RESIDENT_RUN)
+            if in_place := self._stored.in_place(merged(batch.extents)):
                 # A batch larger than a unit is handed on in slices, since a filter or a cast copies it.
                 sliced = functools.partial(self._sliced, run, -(-batch.size // largest))
                 yield Unit([], sliced, len(run) * share, resident_size=len(run) * batch.size)
@@ -140,6 +135,34 @@ class _Planner:
             else:
                 yield batch
             index = run.stop if in_place else index + 1
+
+    def _compressed(self, index: int, largest: int) -> Iterator[Unit]:
+        """Give units for the batches from `index` on, which have to be decoded."""
+        in_place = True
+        while index < self._count:
+            extents = self._locator.compressed_extents(index, self._columns, look_ahead=not in_place)
+            size = sum(size for _, size in extents)
+            if in_place := self._stored.in_place(extents):
+                run = self._indexes(index, _RESIDENT_RUN)
+                for one in run:
+                    decode = functools.partial(self.decode, range(one, one + 1))
+                    yield Unit([], decode, 1 / self._count, None, size)
+            else:
+                run = range(index, index + 1)
+                for later in self._indexes(index, self._decoded_together(largest))[1:]:
+                    more = self._locator.compressed_extents(later, self._columns, look_ahead=True)
+                    size += sum(size for _, size in more)
+                    if size > min(largest, _DECODED_BYTES):
+                        break
+                    extents, run = extents + more, range(index, later + 1)
+                decode = functools.partial(self.decode, run)
+                yield Unit(self._stored.joined(extents), decode, len(run) / self._count, None)
+            index = run.stop
+
+    def _decoded_together(self, largest: int) -> int:
+        """Return how many compressed batches may share a unit, going by the largest decoded so far."""
+        most = min(largest, _DECODED_BYTES)
+        return min(_GROUP_BATCHES, most // (self._largest_decoded or most))
 
     def _indexes(self, first: int, count: int) -> range:
         return range(first, min(first + count, self._count))

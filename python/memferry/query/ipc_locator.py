@@ -98,7 +98,10 @@ class Locator:
         return unread
 
     def compressed_extents(self, index: int, columns: list[int], *, look_ahead: bool) -> list[Extent]:
-        """Return the ranges that pyarrow asks for to decode `columns` of a batch."""
+        """Return the ranges that pyarrow asks for to decode `columns` of a batch.
+
+        The first is the header, but for a cache, which keeps that in whole pages.
+        """
         # It asks for neighbours in one piece, so it is shown none where they are to be kept apart.
         apart = self._stored.access.cache is not None
         sets = [tuple(c for c in columns if c % 2 == odd) for odd in (0, 1)] if apart else [tuple(columns)]
@@ -109,7 +112,7 @@ class Locator:
                 ("asked", index, some),
                 functools.partial(self._asked_for, index, some, look_ahead=look_ahead),
                 lambda asked: _BYTES_PER_EXTENT * len(asked),
-            )
+            )[1 if apart else 0 :]
         )
 
     def _asked_for(self, index: int, columns: tuple[int, ...], *, look_ahead: bool) -> list[Extent]:
@@ -122,7 +125,7 @@ class Locator:
 
         with contextlib.suppress(pa.ArrowException, OSError):
             self._reader_of(columns).batch(index, note)
-        return asked[1:]
+        return asked
 
     def _read_footer(self) -> tuple[pa.Schema, int]:
         if not self._stored.in_place([(0, self._stored.size)]):

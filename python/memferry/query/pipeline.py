@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +20,7 @@ from memferry.query.unit import NO_PARTS, Finish, Parts, Unit, blaming
 DEFAULT_BUDGET = 256 << 20
 _LARGEST_UNIT = 32 << 20
 
-# Threads beyond one a core, since some wait for the disk.
+# Threads beyond one a core, for units that wait while the page cache fills.
 _WAITING_THREADS = 4
 
 # Units up to this size may be made in a burst, of at most so many.
@@ -97,7 +98,8 @@ class _Pipeline:
         self._window: collections.deque[_InFlight] = collections.deque()
         self._lookahead: _core.Lookahead | None = None
         self._threads = _core.machine().threads
-        self._workers = ThreadPoolExecutor(self._threads + _WAITING_THREADS, "memferry decode")
+        self._decoders = ThreadPoolExecutor(self._threads, "memferry decode")
+        self._waiters = ThreadPoolExecutor(self._threads + _WAITING_THREADS, "memferry decode")
         self._expansion: float | None = None  # Decoded bytes for each one fetched, as last seen.
         self._burst = 0  # It grows, so that a LIMIT reads little.
 
@@ -123,14 +125,16 @@ class _Pipeline:
         batches = oldest.work.result() if oldest.work else _fetched(oldest.job, oldest.fetch)
         self._allowance.give_back(self._window.popleft().cost)
         unit = oldest.job.unit
-        if unit.decoded_size is None:
-            batches = list(batches)
-            self._expansion = sum(batch.get_total_buffer_size() for batch in batches) / max(
-                1, unit.stored_size
-            )
         if self._allowance.on_read:
             self._allowance.on_read(unit.stored_size)
-        return batches
+        return self._measured(batches, unit) if unit.decoded_size is None else batches
+
+    def _measured(self, batches: Iterable[pa.RecordBatch], unit: Unit) -> Iterator[pa.RecordBatch]:
+        size = 0
+        for batch in batches:
+            size += batch.get_total_buffer_size()
+            yield batch
+        self._expansion = size / max(1, unit.stored_size)
 
     def close(self) -> None:
         for flight in self._window:
@@ -138,7 +142,8 @@ class _Pipeline:
                 flight.fetch.cancel()
             self._allowance.give_back(flight.cost)
         self._window.clear()
-        self._workers.shutdown(cancel_futures=True)
+        self._decoders.shutdown(cancel_futures=True)
+        self._waiters.shutdown(cancel_futures=True)
 
     def _fill(self) -> None:
         while job := self._waiting or next(self._jobs, None):
@@ -160,17 +165,30 @@ class _Pipeline:
             flight = _InFlight(job, fetch, cost)
             # Once the main thread has ended, Python starts no more work on pools.
             with contextlib.suppress(RuntimeError):
+                waits = fetch is not None and Route.page_cache in fetch.routes
+                workers = self._waiters if waits else self._decoders
                 # Other bytes cost less to wrap here than to hand to another thread.
                 if unit.decoded_size is None:
-                    flight.work = self._workers.submit(lambda *both: list(_fetched(*both)), job, fetch)
-                elif fetch and Route.page_cache in fetch.routes:
-                    flight.work = self._workers.submit(_fetched, job, fetch)
+                    flight.work = workers.submit(_decoded_ahead, job, fetch, self._allowance.largest_unit)
+                elif waits:
+                    flight.work = workers.submit(_fetched, job, fetch)
             self._window.append(flight)
 
 
 def _fetched(job: Job, fetch: _core.Fetch | None) -> Iterator[pa.RecordBatch]:
     """Wait for the bytes, and return batches that are decoded as they are taken."""
     return _decode(job, NO_PARTS if fetch is None else Parts(job.unit.extents, job.stored.wait(fetch)))
+
+
+def _decoded_ahead(job: Job, fetch: _core.Fetch | None, most: int) -> Iterator[pa.RecordBatch]:
+    """Decode batches now, until they pass `most` bytes. Only a unit that was misjudged has any left."""
+    batches, ready = _fetched(job, fetch), []
+    for batch in batches:
+        ready.append(batch)
+        most -= batch.get_total_buffer_size()
+        if most < 0:
+            break
+    return itertools.chain(ready, batches)
 
 
 def _decode(job: Job, parts: Parts) -> Iterator[pa.RecordBatch]:
