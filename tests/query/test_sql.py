@@ -76,6 +76,17 @@ def test_all_types_reach_duckdb(folder, budget, warm):
     assert ours.equals(duckdb.connect().sql('from "table" where id % 1000 < 9').to_arrow_table())
 
 
+def test_a_count_by_folder_reads_no_column(folder):
+    for key in (1, 2):
+        write_arrow(folder / f"k={key}" / "t", NUMBERS.slice(0, 500_000))
+    query = "select count(*) from t where k = 1 union all select count(*) from t where k = 2"
+    mf.sql(query, {"t": folder})
+    evict(folder.glob("*/t"))
+    with counting_reads() as read:
+        assert mf.sql(query, {"t": folder})[0].to_pylist() == [500_000] * 2
+    assert read.bytes < 500_000
+
+
 @pytest.fixture(scope="module")
 def large(disk):
     path = write_arrow(disk / "numbers.arrow", NUMBERS, rows=50_000)

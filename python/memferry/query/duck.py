@@ -159,6 +159,15 @@ def _named(tables: Tables, mentioned: list[str] | None, paths: list[str]) -> dic
     return {name: source for name, source in named.items() if name.lower() in used}
 
 
+def _is_read_by_name(table: FileTable, references: References) -> bool:
+    """Return whether the query names a column that DuckDB will have to read.
+
+    A filter that the source applies, on folders or on Parquet, may leave it needing none.
+    """
+    names = map(str.lower, table.stored_schema.names)
+    return table.format is not Format.PARQUET and not references.columns.isdisjoint(names)
+
+
 def _register(session: Session, name: str, allowance: Allowance) -> None:
     connection, table = session.connection, session.tables[name]
     for_plan, references = table.access.plan_only, session.references
@@ -167,7 +176,7 @@ def _register(session: Session, name: str, allowance: Allowance) -> None:
         rows = text.rows_of(table, connection)
     elif has_own_reader(table) and not for_plan:
         rows = own_reader(table)
-    elif joins and not for_plan and not references.columns.isdisjoint(map(str.lower, table.schema.names)):
+    elif not for_plan and _is_read_by_name(table, references):
         # A view takes milliseconds, and is only there for a scan that needs no column.
         session.sources[name] = TableSource(table, connection, allowance, joins=joins, blank=False)
         connection.register(name, session.sources[name])
