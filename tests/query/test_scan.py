@@ -285,6 +285,31 @@ def test_small_compressed_batches_share_a_unit_and_large_ones_that_follow_are_no
     assert held < 8 * large.nbytes
 
 
+def test_groups_that_shrink_far_more_than_the_first_batch_are_charged_in_full(folder):
+    noise = pa.record_batch({"a": np.random.default_rng(0).integers(0, 1 << 62, 1 << 16)})
+    zeros = pa.record_batch({"a": np.zeros(1 << 16, "i8")})
+    path = write_arrow(folder / "t", pa.Table.from_batches([noise] + [zeros] * 80), compression="zstd")
+    allowance = pipeline.Allowance(64 << 20)
+    batches = pipeline.run(FileTable(path, Access(copy=True)).jobs([0], 8 << 20), allowance)
+    next(batches), next(batches)
+    assert 8 << 20 <= allowance._held <= allowance.total
+    assert sum(1 for _ in batches) == 79
+
+
+def test_a_cold_compressed_file_is_read_directly_despite_long_headers_and_empty_batches(folder):
+    full = pa.record_batch(
+        list(np.random.default_rng(0).integers(0, 1 << 62, (1000, 4000))), [*map(str, range(1000))]
+    )
+    with pa.ipc.new_file(
+        folder / "t", full.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")
+    ) as writer:
+        for batch in (full, full.slice(0, 0), full):
+            writer.write_batch(batch)
+    evict([folder / "t"])
+    (plan,) = mf.explain('select sum("0") from t', {"t": folder / "t"})
+    assert list(plan.routes) == ["direct"]
+
+
 @pytest.mark.whole_process
 @pytest.mark.parametrize(
     "ending",

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import duckdb
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -74,6 +75,16 @@ def test_all_types_reach_duckdb(folder, budget, warm):
         path.read_bytes()
     ours = mf.sql("from t where id % 1000 < 9", {"t": path}, budget=budget)
     assert ours.equals(duckdb.connect().sql('from "table" where id % 1000 < 9').to_arrow_table())
+
+
+@pytest.mark.parametrize(
+    "query", ["from t", "select y.a as b, x.* from t x, t y", "select v0 from t where v0 = 1"]
+)
+def test_a_column_with_no_name_is_named_as_duckdb_would(folder, query):
+    t = pa.table([[1], [2]], ["", "a"])
+    tables = {"t": write_arrow(folder / "t", t)}
+    assert mf.sql(query, tables).equals(duckdb.connect().sql(query).to_arrow_table())
+    assert any("v0" in plan.columns and plan.routes for plan in mf.explain(query, tables))
 
 
 def test_a_count_by_folder_reads_no_column(folder):
@@ -236,8 +247,9 @@ def test_output_is_streamed_in_the_format_of_its_name(large, folder, name):
         mf.sql("select a, b from t where a < 300000;", {"t": large}, output=folder / name, budget="200MiB")
         is None
     )
-    expected = NUMBERS.slice(0, 300_000).drop(["c"])
-    assert mf.sql("from t", {"t": folder / name}).cast(expected.schema).equals(expected)
+    found = mf.sql("from t", {"t": folder / name})
+    assert found.column_names == ["a", "b"]
+    assert all(np.array_equal(found[column], NUMBERS[column][:300_000]) for column in "ab")
     assert [path.name for path in folder.iterdir()] == [name]
 
 

@@ -176,7 +176,7 @@ def _register(session: Session, name: str, allowance: Allowance) -> None:
         rows = text.rows_of(table, connection)
     elif has_own_reader(table) and not for_plan:
         rows = own_reader(table)
-    elif not for_plan and _is_read_by_name(table, references):
+    elif joins and not for_plan and _is_read_by_name(table, references):
         # A view takes milliseconds, and is only there for a scan that needs no column.
         session.sources[name] = TableSource(table, connection, allowance, joins=joins, blank=False)
         connection.register(name, session.sources[name])

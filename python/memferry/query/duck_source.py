@@ -33,6 +33,11 @@ def select_as_arrow(connection: Connection, sql: str) -> pa.Table:
     return _seam.submit(connection, sql, None, "arrow", _seam.DEFAULT_BATCH_SIZE).arrow_table()
 
 
+def names_in_sql(schema: pa.Schema) -> list[str]:
+    """DuckDB names a column that has no name by its position, which BLANK would shift."""
+    return [name or f"v{position}" for position, name in enumerate(schema.names)]
+
+
 class TableSource(ArrowScanSource):
     schema_is_stable = True
 
@@ -57,7 +62,8 @@ class TableSource(ArrowScanSource):
         self._rows = table.count_rows() if joins else None
         self._prefix = prefix
         self._blanks = int(blank)
-        fields = [BLANK] * blank + list(table.schema)
+        named = zip(table.schema, names_in_sql(table.schema), strict=True)
+        fields = [BLANK] * blank + [field.with_name(name) for field, name in named]
         self._schema = pa.schema([field.with_name(prefix + field.name) for field in fields])
         self._scans: list[Generator[pa.RecordBatch, None, None]] = []
 

@@ -140,29 +140,31 @@ class _Planner:
         """Give units for the batches from `index` on, which have to be decoded."""
         in_place = True
         while index < self._count:
-            extents = self._locator.compressed_extents(index, self._columns, look_ahead=not in_place)
-            size = sum(size for _, size in extents)
-            if in_place := self._stored.in_place(extents):
+            header, body = self._locator.compressed_extents(index, self._columns, look_ahead=not in_place)
+            if in_place := self._stored.in_place(body):
                 run = self._indexes(index, _RESIDENT_RUN)
                 for one in run:
                     decode = functools.partial(self.decode, range(one, one + 1))
-                    yield Unit([], decode, 1 / self._count, None, size)
+                    yield Unit([], decode, 1 / self._count, None, _size_of(body))
             else:
-                run = range(index, index + 1)
-                for later in self._indexes(index, self._decoded_together(largest))[1:]:
-                    more = self._locator.compressed_extents(later, self._columns, look_ahead=True)
-                    size += sum(size for _, size in more)
-                    if size > min(largest, _DECODED_BYTES):
-                        break
-                    extents, run = extents + more, range(index, later + 1)
-                decode = functools.partial(self.decode, run)
-                yield Unit(self._stored.joined(extents), decode, len(run) / self._count, None)
+                run, extents = self._group_from(index, header + body, min(largest, _DECODED_BYTES))
+                decode, share = functools.partial(self.decode, run), len(run) / self._count
+                if len(run) == 1:
+                    yield Unit(body, decode, share, None)
+                else:
+                    yield Unit(extents, decode, share, None, group_size=len(run) * self._largest_decoded)
             index = run.stop
 
-    def _decoded_together(self, largest: int) -> int:
-        """Return how many compressed batches may share a unit, going by the largest decoded so far."""
-        most = min(largest, _DECODED_BYTES)
-        return min(_GROUP_BATCHES, most // (self._largest_decoded or most))
+    def _group_from(self, first: int, extents: list[Extent], most: int) -> tuple[range, list[Extent]]:
+        """Add batches to the `first`, up to `most` bytes, each taken to decode like the largest so far."""
+        count = min(_GROUP_BATCHES, most // (self._largest_decoded or most))
+        stop = first + 1
+        for index in self._indexes(first, count)[1:]:
+            header, body = self._locator.compressed_extents(index, self._columns, look_ahead=True)
+            if _size_of(extents + header + body) > most:
+                break
+            extents, stop = extents + header + body, index + 1
+        return range(first, stop), self._stored.joined(extents)
 
     def _indexes(self, first: int, count: int) -> range:
         return range(first, min(first + count, self._count))
@@ -179,3 +181,7 @@ class _Planner:
             for start in range(step, batch.num_rows, step):
                 self._stored.require_uncut()
                 yield batch.slice(start, step)
+
+
+def _size_of(extents: list[Extent]) -> int:
+    return sum(size for _, size in extents)

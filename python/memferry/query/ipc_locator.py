@@ -97,23 +97,26 @@ class Locator:
                 self._notes.put(("column", index, column), (unread.rows, array), size)
         return unread
 
-    def compressed_extents(self, index: int, columns: list[int], *, look_ahead: bool) -> list[Extent]:
-        """Return the ranges that pyarrow asks for to decode `columns` of a batch.
+    def compressed_extents(
+        self, index: int, columns: list[int], *, look_ahead: bool
+    ) -> tuple[list[Extent], list[Extent]]:
+        """Return the ranges that pyarrow asks for to decode `columns` of a batch: the header's, and the rest.
 
-        The first is the header, but for a cache, which keeps that in whole pages.
+        With a cache the first is left out, since that keeps headers in whole pages.
         """
         # It asks for neighbours in one piece, so it is shown none where they are to be kept apart.
         apart = self._stored.access.cache is not None
         sets = [tuple(c for c in columns if c % 2 == odd) for odd in (0, 1)] if apart else [tuple(columns)]
-        return self._stored.joined(
-            extent
-            for some in filter(None, sets)
-            for extent in self._notes.recall(
+        asked = [
+            self._notes.recall(
                 ("asked", index, some),
                 functools.partial(self._asked_for, index, some, look_ahead=look_ahead),
-                lambda asked: _BYTES_PER_EXTENT * len(asked),
-            )[1 if apart else 0 :]
-        )
+                lambda extents: _BYTES_PER_EXTENT * len(extents),
+            )
+            for some in filter(None, sets)
+        ]
+        header = [] if apart else [extent for extents in asked for extent in extents[:1]]
+        return header, self._stored.joined(extent for extents in asked for extent in extents[1:])
 
     def _asked_for(self, index: int, columns: tuple[int, ...], *, look_ahead: bool) -> list[Extent]:
         header = self._stored.read(*self._header(index, look_ahead=look_ahead))

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -152,7 +153,7 @@ class _Pipeline:
             self._lookahead = self._lookahead or _core.Lookahead(unit.stored_size, 64)
             decoded_size, depth = unit.decoded_size, self._lookahead.depth
             if decoded_size is None:
-                decoded_size = int(unit.stored_size * (self._expansion or 0))
+                decoded_size = max(unit.group_size, int(unit.stored_size * (self._expansion or 0)))
                 depth = 1 if self._expansion is None else max(depth, self._threads + 1)
             cost = unit.size + decoded_size
             if len(self._window) >= depth or not self._allowance.take(cost, force=not self._window):
@@ -169,7 +170,7 @@ class _Pipeline:
                 workers = self._waiters if waits else self._decoders
                 # Other bytes cost less to wrap here than to hand to another thread.
                 if unit.decoded_size is None:
-                    flight.work = workers.submit(_decoded_ahead, job, fetch, self._allowance.largest_unit)
+                    flight.work = workers.submit(_decoded_ahead, job, fetch)
                 elif waits:
                     flight.work = workers.submit(_fetched, job, fetch)
             self._window.append(flight)
@@ -180,15 +181,15 @@ def _fetched(job: Job, fetch: _core.Fetch | None) -> Iterator[pa.RecordBatch]:
     return _decode(job, NO_PARTS if fetch is None else Parts(job.unit.extents, job.stored.wait(fetch)))
 
 
-def _decoded_ahead(job: Job, fetch: _core.Fetch | None, most: int) -> Iterator[pa.RecordBatch]:
-    """Decode batches now, until they pass `most` bytes. Only a unit that was misjudged has any left."""
-    batches, ready = _fetched(job, fetch), []
-    for batch in batches:
+def _decoded_ahead(job: Job, fetch: _core.Fetch | None) -> Iterator[pa.RecordBatch]:
+    """Decode the batches now. If a group turns out larger than expected, its rest waits for the engine."""
+    batches = _fetched(job, fetch)
+    ready: collections.deque[pa.RecordBatch] = collections.deque()
+    room = job.unit.group_size or math.inf
+    while room >= 0 and (batch := next(batches, None)) is not None:
         ready.append(batch)
-        most -= batch.get_total_buffer_size()
-        if most < 0:
-            break
-    return itertools.chain(ready, batches)
+        room -= batch.get_total_buffer_size()
+    return itertools.chain((ready.popleft() for _ in range(len(ready))), batches)
 
 
 def _decode(job: Job, parts: Parts) -> Iterator[pa.RecordBatch]:

@@ -12,7 +12,7 @@ from memferry.cache.entries import Cache
 from memferry.query import routes
 from memferry.query.database import has_own_reader
 from memferry.query.duck import Tables, opened
-from memferry.query.duck_source import BLANK, TableSource
+from memferry.query.duck_source import BLANK, TableSource, names_in_sql
 from memferry.query.open_file import Access
 from memferry.query.pipeline import Job
 from memferry.query.table import FileTable
@@ -74,7 +74,7 @@ def _plan_scan(name: str, source: TableSource, columns: list[str], conditions: l
     files = source.files_where(conditions)
     count = len(table.files if files is None else files)
     plan = ScanPlan(name, table.format.name.lower(), count, columns, _size_of(table.files))
-    numbers = [number for number, column in enumerate(table.schema.names) if column in columns]
+    numbers = [number for number, column in enumerate(names_in_sql(table.schema)) if column in columns]
     tally = _Tally(plan)
     for job in table.jobs(numbers, source.allowance.largest_unit, files):
         if has_own_reader(table):

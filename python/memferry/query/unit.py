@@ -54,6 +54,7 @@ class Unit:
     share: float  # Roughly how much of the file's units this one is.
     decoded_size: int | None = 0  # The memory that decoding takes; None if only decoding tells.
     resident_size: int = 0  # Bytes that it uses where they lie, beside its extents.
+    group_size: int = 0  # If it is several compressed batches, the memory that they are expected to take.
 
     # For an extent that depends on the budget or on other columns, a range around it that does not.
     # A cache keeps that range, so that the next query finds it.
