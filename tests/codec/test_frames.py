@@ -227,7 +227,7 @@ def test_bad_input_is_named():
         "writable": lambda: codec.Frame(frame).readinto(b"read-only"),
         "TextIOWrapper": lambda: codec.open(io.BytesIO(), "rt"),
         "larger max_size": lambda: codec.decode842(codec.encode842(PLAIN), max_size=100),
-        "not 842": lambda: codec.decode842(codec.encode842(PLAIN)[:100], max_size=10**4),
+        "not a bare 842": lambda: codec.decode842(codec.encode842(PLAIN)[:100], max_size=10**4),
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
