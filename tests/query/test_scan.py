@@ -275,7 +275,7 @@ def test_small_compressed_batches_share_a_unit_and_large_ones_that_follow_are_no
     table = pa.Table.from_batches([small] * 70 + [large] * 30)
     path = write_arrow(folder / "t", table, compression="zstd")
     jobs = FileTable(path, Access(copy=True)).jobs([0], 4 << 20)
-    list(pipeline.run([next(jobs)], pipeline.Allowance()))
+    list(pipeline.Pipeline(iter([next(jobs)]), pipeline.Allowance()).batches())
     assert next(jobs).unit.share == pytest.approx(0.32)
 
     idle, held, rows = pa.total_allocated_bytes(), 0, 0
@@ -290,7 +290,7 @@ def test_groups_that_shrink_far_more_than_the_first_batch_are_charged_in_full(fo
     zeros = pa.record_batch({"a": np.zeros(1 << 16, "i8")})
     path = write_arrow(folder / "t", pa.Table.from_batches([noise] + [zeros] * 80), compression="zstd")
     allowance = pipeline.Allowance(64 << 20)
-    batches = pipeline.run(FileTable(path, Access(copy=True)).jobs([0], 8 << 20), allowance)
+    batches = pipeline.Pipeline(FileTable(path, Access(copy=True)).jobs([0], 8 << 20), allowance).batches()
     next(batches), next(batches)
     assert 8 << 20 <= allowance._held <= allowance.total
     assert sum(1 for _ in batches) == 79

@@ -15,6 +15,7 @@ from memferry.cache.entries import Cache
 from memferry.query import outputs, text
 from memferry.query.database import Connection, Lease, has_own_reader, identifier, interruptibly, own_reader
 from memferry.query.duck_source import BLANK, TableSource, select_as_arrow
+from memferry.query.head_start import ExpectedScan, HeadStarts
 from memferry.query.open_file import Access
 from memferry.query.pipeline import DEFAULT_BUDGET, Allowance
 from memferry.query.references import References, find_references
@@ -108,7 +109,7 @@ def opened(
         raise ValueError("the query holds a NUL character")
     total = None if budget is None else to_bytes(budget, "budget")
     ours = DEFAULT_BUDGET if total is None else min(DEFAULT_BUDGET, total // 4)
-    allowance = Allowance(ours, on_read, bursts=True)
+    head_starts = HeadStarts(Allowance(ours, on_read, bursts=True))
     with Lease() as lease:
         references = find_references(lease.connection, query)
         lease.reusable = references.names is not None
@@ -126,9 +127,11 @@ def opened(
             if parquet and not references.opens_files:
                 lease.cache_parquet_metadata([path for table in parquet for path in table.files])
             for name in session.tables:
-                _register(session, name, allowance)
+                _register(session, name, head_starts)
             if total is not None:
                 lease.limit_memory(total - ours if session.sources else total)
+            if not access.plan_only:
+                head_starts.begin(_expected_scans(session))
             yield session
         except (duckdb.Error, OSError, pa.ArrowException) as error:
             raise next((source.error for source in session.sources.values() if source.error), error) from None
@@ -136,6 +139,7 @@ def opened(
             # First, so that no thread of DuckDB's is inside a scan.
             lease.connection.interrupt()
             lease.connection.close()
+            head_starts.close()
             for source in session.sources.values():
                 source.close()
 
@@ -159,31 +163,32 @@ def _named(tables: Tables, mentioned: list[str] | None, paths: list[str]) -> dic
     return {name: source for name, source in named.items() if name.lower() in used}
 
 
-def _is_read_by_name(table: FileTable, references: References) -> bool:
+def _is_read_by_name(name: str, table: FileTable, references: References) -> bool:
     """Return whether the query names a column that DuckDB will have to read.
 
     A filter that the source applies, on folders or on Parquet, may leave it needing none.
     """
-    names = map(str.lower, table.stored_schema.names)
-    return table.format is not Format.PARQUET and not references.columns.isdisjoint(names)
+    return table.format is not Format.PARQUET and bool(
+        references.named_among(name, table.stored_schema.names)
+    )
 
 
-def _register(session: Session, name: str, allowance: Allowance) -> None:
+def _register(session: Session, name: str, head_starts: HeadStarts) -> None:
     connection, table = session.connection, session.tables[name]
     for_plan, references = table.access.plan_only, session.references
-    joins = references.names is None or len(references.names) > 1
+    joins = references.joins
     if table.is_text:
         rows = text.rows_of(table, connection)
     elif has_own_reader(table) and not for_plan:
         rows = own_reader(table)
-    elif joins and not for_plan and _is_read_by_name(table, references):
+    elif joins and not for_plan and _is_read_by_name(name, table, references):
         # A view takes milliseconds, and is only there for a scan that needs no column.
-        session.sources[name] = TableSource(table, connection, allowance, joins=joins, blank=False)
+        session.sources[name] = TableSource(table, connection, head_starts, joins=joins, blank=False)
         connection.register(name, session.sources[name])
         return
     else:
         prefix = f"{len(session.sources)}:" if for_plan else ""
-        session.sources[name] = TableSource(table, connection, allowance, joins=joins, prefix=prefix)
+        session.sources[name] = TableSource(table, connection, head_starts, joins=joins, prefix=prefix)
         hidden = f"memferry source {len(session.sources)}"
         connection.register(hidden, session.sources[name])
         columns = f"* exclude ({identifier(prefix + BLANK.name)})"
@@ -191,3 +196,16 @@ def _register(session: Session, name: str, allowance: Allowance) -> None:
         if for_plan:
             rows = rf"(select columns('(?s)^\d+:(.*)$') as '\1' from {rows})"
     connection.execute(f"create temporary view {identifier(name)} as from {rows}")
+
+
+def _expected_scans(session: Session) -> list[ExpectedScan]:
+    """Guess a join's scans from the names in it. The smaller come first, as they tend to in DuckDB."""
+    references, scans = session.references, []
+    if not (references.joins and references.is_one_select) or references.has_star:
+        return []
+    for name, source in sorted(session.sources.items(), key=lambda pair: pair[1].rows() or 0):
+        table = source.table
+        # A filter on folders might skip the files, and a wrong guess would crowd a cache.
+        if table.format is Format.ARROW_FILE and not table.partitions and table.access.cache is None:
+            scans.append((table, references.named_among(name, table.stored_schema.names)))
+    return [(table, columns) for table, columns in scans if columns]

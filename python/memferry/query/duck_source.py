@@ -18,7 +18,7 @@ from duckdb._sources.to_arrow import nan_may_satisfy, to_arrow
 
 from memferry import _core
 from memferry.query.database import Connection, identifier
-from memferry.query.pipeline import Allowance
+from memferry.query.head_start import HeadStarts
 from memferry.query.row_filter import RowFilter
 from memferry.query.sources import Format
 from memferry.query.table import FileTable, select
@@ -45,7 +45,7 @@ class TableSource(ArrowScanSource):
         self,
         table: FileTable,
         connection: Connection,
-        allowance: Allowance,
+        head_starts: HeadStarts,
         *,
         joins: bool,
         prefix: str = "",
@@ -58,7 +58,8 @@ class TableSource(ArrowScanSource):
         self.table = table
         self.error: BaseException | None = None  # DuckDB passes on only the text of an error.
         self._connection = connection
-        self.allowance = allowance
+        self._head_starts = head_starts
+        self.allowance = head_starts.allowance
         self._rows = table.count_rows() if joins else None
         self._prefix = prefix
         self._blanks = int(blank)
@@ -130,6 +131,8 @@ class TableSource(ArrowScanSource):
 
     def _batches(self, columns: list[int], filters: Sequence[nodes.Node]) -> Iterator[pa.RecordBatch]:
         table = self.table
+        if not filters and (started := self._head_starts.take(table, columns)):
+            return started
         files = self.files_where([one.fragment() for one in filters if self._is_on_folders(one)])
         on_rows = [to_arrow(one, table.schema) for one in filters if not self._is_on_folders(one)]
         if not on_rows:

@@ -20,6 +20,7 @@ from memferry.query.unit import NO_PARTS, Finish, Parts, Unit, blaming
 
 DEFAULT_BUDGET = 256 << 20
 _LARGEST_UNIT = 32 << 20
+_DEEPEST = 64
 
 # Threads beyond one a core, for units that wait while the page cache fills.
 _WAITING_THREADS = 4
@@ -64,6 +65,10 @@ class Allowance:
             self._held += size if granted else 0
             return granted
 
+    def take_spare(self, size: int) -> bool:
+        """Take for a scan that is not yet due. It leaves most of the room to those that run before it."""
+        return self._held + size <= self.total // 4 and self.take(size, force=False)
+
     def give_back(self, size: int) -> None:
         self.take(-size, force=True)
 
@@ -80,18 +85,9 @@ class _InFlight:
         return work is None or work.done()
 
 
-def run(jobs: Iterable[Job], allowance: Allowance) -> Iterator[pa.RecordBatch]:
-    """Give the batches of `jobs` in order. Closing the iterator stops the reading."""
-    pipeline = _Pipeline(iter(jobs), allowance)
-    try:
-        while (batches := pipeline.next_burst()) is not None:
-            yield from batches
-            del batches  # Before the next unit takes its memory.
-    finally:
-        pipeline.close()
+class Pipeline:
+    """For one thread at a time."""
 
-
-class _Pipeline:
     def __init__(self, jobs: Iterator[Job], allowance: Allowance) -> None:
         self._jobs = jobs
         self._allowance = allowance
@@ -103,8 +99,25 @@ class _Pipeline:
         self._waiters = ThreadPoolExecutor(self._threads + _WAITING_THREADS, "memferry decode")
         self._expansion: float | None = None  # Decoded bytes for each one fetched, as last seen.
         self._burst = 0  # It grows, so that a LIMIT reads little.
+        self._least_depth = 0
 
-    def next_burst(self) -> Iterable[pa.RecordBatch] | None:
+    def extend(self) -> bool:
+        """Start one more unit before any batch is asked for, if the budget has room to spare. Say if so."""
+        started = self._start_next(early=True)
+        # Or the disk would rest while the engine works through these.
+        self._least_depth = len(self._window)
+        return started
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """Give the batches of the jobs in order. Closing the iterator stops the reading."""
+        try:
+            while (batches := self._next_burst()) is not None:
+                yield from batches
+                del batches  # Before the next unit takes its memory.
+        finally:
+            self.close()
+
+    def _next_burst(self) -> Iterable[pa.RecordBatch] | None:
         """Python runs several times as fast when the engine does not empty the CPU's caches between units."""
         self._burst = min(2 * self._burst or 1, self._allowance.longest_burst)
         batches: list[pa.RecordBatch] = []
@@ -119,7 +132,8 @@ class _Pipeline:
         # Before more is started, or the newest would never be found done, nor the disk idle.
         if self._window and self._lookahead:
             self._lookahead.observe(self._window[0].done(), self._window[-1].done())
-        self._fill()
+        while self._start_next():
+            pass
         if not self._window:
             return None
         oldest = self._window[0]
@@ -146,34 +160,46 @@ class _Pipeline:
         self._decoders.shutdown(cancel_futures=True)
         self._waiters.shutdown(cancel_futures=True)
 
-    def _fill(self) -> None:
-        while job := self._waiting or next(self._jobs, None):
-            self._waiting = job
-            unit = job.unit
-            self._lookahead = self._lookahead or _core.Lookahead(unit.stored_size, 64)
-            decoded_size, depth = unit.decoded_size, self._lookahead.depth
-            if decoded_size is None:
-                decoded_size = max(unit.group_size, int(unit.stored_size * (self._expansion or 0)))
-                depth = 1 if self._expansion is None else max(depth, self._threads + 1)
-            cost = unit.size + decoded_size
-            if len(self._window) >= depth or not self._allowance.take(cost, force=not self._window):
-                return
-            self._waiting = None
-            fetch = None
-            if unit.extents and job.cold:
-                with blaming(job.stored.path):
-                    fetch = job.stored.fetch(unit.extents, job.cold.route, unit.blocks)
-            flight = _InFlight(job, fetch, cost)
-            # Once the main thread has ended, Python starts no more work on pools.
-            with contextlib.suppress(RuntimeError):
-                waits = fetch is not None and Route.page_cache in fetch.routes
-                workers = self._waiters if waits else self._decoders
-                # Other bytes cost less to wrap here than to hand to another thread.
-                if unit.decoded_size is None:
-                    flight.work = workers.submit(_decoded_ahead, job, fetch)
-                elif waits:
-                    flight.work = workers.submit(_fetched, job, fetch)
-            self._window.append(flight)
+    def _start_next(self, *, early: bool = False) -> bool:
+        job = self._waiting or next(self._jobs, None)
+        if job is None:
+            return False
+        self._waiting = job
+        unit = job.unit
+        self._lookahead = self._lookahead or _core.Lookahead(unit.stored_size, _DEEPEST)
+        decoded_size, depth = unit.decoded_size, max(self._lookahead.depth, self._least_depth)
+        if early:
+            depth = _DEEPEST if unit.extents else 0
+        if decoded_size is None:
+            decoded_size = max(unit.group_size, int(unit.stored_size * (self._expansion or 0)))
+            depth = 1 if self._expansion is None else max(depth, self._threads + 1)
+        cost = unit.size + decoded_size
+        take = self._allowance.take_spare if early else self._take_room
+        if len(self._window) >= depth or not take(cost):
+            return False
+        self._waiting = None
+        self._window.append(self._launch(job, cost))
+        return True
+
+    def _take_room(self, size: int) -> bool:
+        return self._allowance.take(size, force=not self._window)
+
+    def _launch(self, job: Job, cost: int) -> _InFlight:
+        unit, fetch = job.unit, None
+        if unit.extents and job.cold:
+            with blaming(job.stored.path):
+                fetch = job.stored.fetch(unit.extents, job.cold.route, unit.blocks)
+        flight = _InFlight(job, fetch, cost)
+        # Once the main thread has ended, Python starts no more work on pools.
+        with contextlib.suppress(RuntimeError):
+            waits = fetch is not None and Route.page_cache in fetch.routes
+            workers = self._waiters if waits else self._decoders
+            # Other bytes cost less to wrap here than to hand to another thread.
+            if unit.decoded_size is None:
+                flight.work = workers.submit(_decoded_ahead, job, fetch)
+            elif waits:
+                flight.work = workers.submit(_fetched, job, fetch)
+        return flight
 
 
 def _fetched(job: Job, fetch: _core.Fetch | None) -> Iterator[pa.RecordBatch]:

@@ -1,5 +1,6 @@
 """Which tables a query names, by DuckDB's own parser."""
 
+import collections
 import dataclasses
 import itertools
 import json
@@ -19,8 +20,19 @@ class References:
     names: list[str] | None  # One for each mention; None if it is not all SELECT, and so may name any.
     paths: list[str]  # Names in quotes that may be paths.
     opens_files: bool = True  # Whether it may call a reader of DuckDB's itself.
-    columns: frozenset[str] = frozenset()  # Names that may be columns, in lower case.
+    # Names that may be columns, each after its table's or else "", in lower case.
+    columns: frozenset[tuple[str, str]] = frozenset()
     is_one_select: bool = False
+    has_star: bool = True  # Whether it may read columns that it does not name.
+
+    @property
+    def joins(self) -> bool:
+        return self.names is None or len(self.names) > 1
+
+    def named_among(self, table: str, columns: list[str]) -> tuple[int, ...]:
+        """Return the positions of those `columns` of a table that the query seems to name."""
+        named = {name for owner, name in self.columns if owner in ("", table.lower())}
+        return tuple(position for position, name in enumerate(columns) if name.lower() in named)
 
     def mentions(self, table: str) -> int:
         """Return how often the query is likely to scan a table that it may name."""
@@ -63,9 +75,29 @@ def _parse(connection: Connection, sql: str) -> References:
             end = start + table["query_location_length"]
             text = text[:end] + f" as {identifier(stem)}".encode() + text[end:]
     opens_files = any(node.get("type") == "TABLE_FUNCTION" for node in nodes)
-    columns = frozenset(name.lower() for node in nodes for name in node.get("column_names", ()))
+    columns = frozenset(_columns(nodes, tables))
     names = [table["table_name"] for table in tables]
-    return References(text.decode(), names, paths, opens_files, columns, len(tree["statements"]) == 1)
+    is_one_select = len(tree["statements"]) == 1
+    return References(text.decode(), names, paths, opens_files, columns, is_one_select, _has_star(nodes))
+
+
+def _columns(nodes: list[dict[str, Any]], tables: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    owners = collections.defaultdict(set)
+    for table in tables:
+        owners[(table.get("alias") or table["table_name"]).lower()].add(table["table_name"].lower())
+    for node in nodes:
+        parts = [name.lower() for name in node.get("column_names", ())]
+        if len(parts) > 1 and parts[0] in owners:
+            yield from ((owner, parts[1]) for owner in owners[parts[0]])
+        else:
+            yield from (("", name.lower()) for name in (*parts, *node.get("using_columns", ())))
+
+
+def _has_star(nodes: list[dict[str, Any]]) -> bool:
+    """That of `exists (select * ...)` reads nothing."""
+    tests = (node["subquery"]["node"] for node in nodes if node.get("subquery_type") == "EXISTS")
+    unread = {id(item) for test in tests for item in test.get("select_list", ())}
+    return any(node.get("type") == "STAR" and id(node) not in unread for node in nodes)
 
 
 def _qualifies(nodes: list[dict[str, Any]], alias: str) -> bool:

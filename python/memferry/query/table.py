@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
-from memferry.query import pipeline, routes, small_file, sources
+from memferry.query import routes, small_file, sources
 from memferry.query.bounds import VIEWS, offset_width
 from memferry.query.formats import reader_of
 from memferry.query.ipc_file import IpcFileReader
 from memferry.query.open_file import Access, OpenFile
-from memferry.query.pipeline import Allowance, Job
+from memferry.query.pipeline import Allowance, Job, Pipeline
 from memferry.query.sources import Format, Source
 from memferry.query.unit import Finish, Fit, Reader, Unit, blaming
 
@@ -33,7 +33,8 @@ class FileTable:
     def __init__(self, source: Source, access: Access, scans: int = 0) -> None:
         """`scans` is how many passes are about to begin, if that is known."""
         self.access = access
-        self._is_read_again = scans > 1
+        self._scans = scans
+        self._routes: dict[int, routes.Choice] = {}  # By file.
         self.files = sources.find_files(source)
         first = OpenFile(self.files[0], access)
         self.format = sources.format_of(first)
@@ -90,7 +91,7 @@ class FileTable:
         skip: Callable[[Reader], object] | None = None,
     ) -> Iterator[pa.RecordBatch]:
         """Give the rows of `files`, by default all. `skip` may tell a file's reader what to leave out."""
-        return pipeline.run(self.jobs(columns, allowance.largest_unit, files, skip), allowance)
+        return Pipeline(self.jobs(columns, allowance.largest_unit, files, skip), allowance).batches()
 
     def jobs(
         self,
@@ -121,8 +122,13 @@ class FileTable:
             with blaming(stored.path):
                 for unit in units:
                     if cold is None and unit.extents and not unit.is_streamed:
-                        cold = routes.choose(stored, unit, len(chosen), again=self._is_read_again)
+                        cold = self._route(number, stored, unit, len(chosen))
                     yield Job(stored, unit, cold, finish)
+
+    def _route(self, number: int, stored: OpenFile, first: Unit, file_count: int) -> routes.Choice:
+        """A scan keeps the choice of its head start, whose marks would make it seem a repeat."""
+        choice = self._routes.get(number) or routes.choose(stored, first, file_count, again=self._scans > 1)
+        return self._routes.setdefault(number, choice) if self._scans == 1 else choice
 
     def _take(self, number: int) -> tuple[OpenFile, Reader | None]:
         if number == 0:
