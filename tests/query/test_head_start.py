@@ -6,13 +6,12 @@ import threading
 import duckdb
 import pyarrow as pa
 import pytest
-from support import counting_reads, evict, resident_bytes, write_arrow
+from support import counting_reads, evict, write_arrow
 from tables import numbers, settle, write_parts
 
 import memferry as mf
 from memferry.query import duck
-from memferry.query.open_file import Access
-from memferry.query.pipeline import Pipeline
+from memferry.query.open_file import Access, OpenFile
 
 TABLE = numbers(500_000, "abc")  # 4 MB a column.
 JOIN = "select count(t.b) from t join u on t.a = u.a"
@@ -57,7 +56,8 @@ def test_a_join_reads_before_it_runs_and_nothing_twice(tables):
         ("select x.b from t x join t y on x.a = y.c", {"t": "abc"}),
         ("select count(*) from t, u where t.a = 1", {"t": "a"}),
         ("select * from t join u using (a)", {}),
-        ("select b from t limit 1", {}),
+        ("with x as (select b from t) select b from x limit 1", {}),
+        ("with x as (select a, b from t) select c from x join t using (a)", {"t": "abc"}),
     ],
 )
 def test_the_guess(tables, query, columns):
@@ -72,21 +72,48 @@ def test_head_starts_leave_most_of_the_budget_to_the_running_scans(tables):
         assert session.to_table()[0].to_pylist() == [500_000]
 
 
-def test_a_wrong_guess_does_not_make_a_first_scan_seem_a_repeat(tables):
-    with begun("select count(a) from (select t.a, t.b, u.c from t join u on t.a = u.a)", tables) as session:
-        assert session.to_table()[0].to_pylist() == [500_000]
-        assert held_by(session) == 16_000_000
+def test_a_wrong_guess_leaves_no_mark_of_a_scan(tables):
+    with begun(JOIN, tables) as session:
+        assert held_by(session) > 0
     assert held_by(session) == 0
-    assert all(resident_bytes(path) < 500_000 for path in tables.values())
+    assert [list(plan.routes) for plan in mf.explain(JOIN, tables)] == [["direct"]] * 2
+    mf.sql(JOIN, tables)
+    mf.sql(JOIN, tables)
+    assert all("direct" not in plan.routes for plan in mf.explain(JOIN, tables))
+
+
+def test_a_table_that_is_named_once_and_scanned_often_comes_from_disk_about_twice(tables):
+    query = """
+        with recursive r(n) as (
+            select 0::bigint union all select t.a + 1 from r join t on t.a = r.n where n < 9)
+        select max(n) from r join u on n = u.a"""
+    with counting_reads() as read:
+        assert mf.sql(query, tables)[0].to_pylist() == [9]
+    assert read.bytes < 25e6
+
+
+@pytest.mark.parametrize("cold", [True, False])
+def test_nothing_is_decoded_or_checked_whole_on_a_guess(folder, cold):
+    lists = pa.FixedSizeListArray.from_arrays(TABLE["b"].combine_chunks(), 1)
+    tables = {
+        "t": write_arrow(folder / "t", TABLE, compression="lz4", cold=cold),
+        "u": write_arrow(folder / "u", TABLE.set_column(2, "c", lists), cold=cold),
+    }
+    threads = set(threading.enumerate())
+    with begun("select count(u.c) from t join u on t.a = u.a", tables) as session:
+        assert [table for table, _ in duck._expected_scans(session)] == [session.tables["t"]]
+        assert set(threading.enumerate()) <= threads
+        assert session.to_table()[0].to_pylist() == [500_000]
 
 
 def test_a_head_start_that_fails_costs_only_speed(tables, monkeypatch):
-    def start_one_and_fail(pipeline, extend=Pipeline.extend):
-        extend(pipeline)
+    def refuse(*_):
         raise MemoryError
 
-    monkeypatch.setattr(Pipeline, "extend", start_one_and_fail)
+    fetch = OpenFile.fetch
+    monkeypatch.setattr(OpenFile, "fetch", refuse)
     with begun(JOIN, tables) as session:
+        monkeypatch.setattr(OpenFile, "fetch", fetch)
         assert held_by(session) == 0
         assert session.to_table()[0].to_pylist() == [500_000]
 
@@ -95,12 +122,12 @@ def test_many_tables_of_small_files_keep_few_open(folder):
     tables = {}
     for name in "tuvw":
         (folder / name).mkdir()
-        tables[name] = write_parts(folder / name, TABLE.slice(0, 700), files=70)
+        tables[name] = write_parts(folder / name, TABLE.slice(0, 280_000), files=70)
     query = "select count(t.b) from t join u using (a) join v using (a) join w using (a)"
     before = len(os.listdir("/proc/self/fd"))
     with begun(query, tables) as session:
         assert len(os.listdir("/proc/self/fd")) - before < 100
-        assert session.to_table()[0].to_pylist() == [700]
+        assert session.to_table()[0].to_pylist() == [280_000]
 
 
 @pytest.mark.parametrize("seed", range(12))

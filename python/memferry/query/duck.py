@@ -21,6 +21,7 @@ from memferry.query.pipeline import DEFAULT_BUDGET, Allowance
 from memferry.query.references import References, find_references
 from memferry.query.sources import Format
 from memferry.query.table import FileTable
+from memferry.query.unread import is_flat
 
 Tables = Mapping[str, object]
 
@@ -201,11 +202,16 @@ def _register(session: Session, name: str, head_starts: HeadStarts) -> None:
 def _expected_scans(session: Session) -> list[ExpectedScan]:
     """Guess a join's scans from the names in it. The smaller come first, as they tend to in DuckDB."""
     references, scans = session.references, []
-    if not (references.joins and references.is_one_select) or references.has_star:
+    mentions = [name.lower() for name in references.names or ()]
+    file_scans = sum(mentions.count(name.lower()) for name in session.tables)
+    if file_scans < 2 or not references.is_one_select or references.has_star:
         return []
     for name, source in sorted(session.sources.items(), key=lambda pair: pair[1].rows() or 0):
-        table = source.table
-        # A filter on folders might skip the files, and a wrong guess would crowd a cache.
-        if table.format is Format.ARROW_FILE and not table.partitions and table.access.cache is None:
-            scans.append((table, references.named_among(name, table.stored_schema.names)))
-    return [(table, columns) for table, columns in scans if columns]
+        table, schema = source.table, source.table.stored_schema
+        columns = references.named_among(name, schema.names) if name.lower() in mentions else ()
+        # A filter on folders might skip the files, a wrong guess would crowd a cache, and planning may
+        # read a nested column whole.
+        is_plain = table.format is Format.ARROW_FILE and not table.partitions and table.access.cache is None
+        if columns and is_plain and all(is_flat(schema.field(column).type) for column in columns):
+            scans.append((table, columns))
+    return scans

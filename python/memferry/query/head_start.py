@@ -46,6 +46,7 @@ class HeadStarts:
     def __init__(self, allowance: Allowance) -> None:
         self.allowance = allowance
         self._begun: dict[ExpectedScan, _HeadStart] = {}
+        self._is_closing = False
         self._thread: threading.Thread | None = None
 
     def begin(self, scans: Sequence[ExpectedScan]) -> None:
@@ -65,6 +66,7 @@ class HeadStarts:
         return pipeline.batches() if pipeline else None
 
     def close(self) -> None:
+        self._is_closing = True
         for begun in self._begun.values():
             if pipeline := begun.take():
                 pipeline.close()
@@ -74,5 +76,5 @@ class HeadStarts:
     def _run(self) -> None:
         units = 0
         for begun in self._begun.values():
-            while units < _MOST_UNITS and begun.extend():
+            while units < _MOST_UNITS and not self._is_closing and begun.extend():
                 units += 1

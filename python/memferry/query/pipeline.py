@@ -7,7 +7,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pyarrow as pa
@@ -38,6 +38,13 @@ class Job:
     unit: Unit
     cold: Choice | None  # None until a unit of its scan has extents.
     finish: Finish
+    marks: Sequence[int] = ()  # See routes.choose.
+
+    def leave_marks(self) -> None:
+        """Call it only for a scan that the engine has asked for, and not for a plan or a guess."""
+        for mark in self.marks:
+            self.stored.file.warm(mark, 1)
+        self.marks = ()
 
 
 class Allowance:
@@ -76,8 +83,8 @@ class Allowance:
 @dataclasses.dataclass
 class _InFlight:
     job: Job
-    fetch: _core.Fetch | None  # None if the unit has no extents.
     cost: int
+    fetch: _core.Fetch | None = None  # None if the unit has no extents.
     work: Future[Iterable[pa.RecordBatch]] | None = None
 
     def done(self) -> bool:
@@ -137,6 +144,7 @@ class Pipeline:
         if not self._window:
             return None
         oldest = self._window[0]
+        oldest.job.leave_marks()
         batches = oldest.work.result() if oldest.work else _fetched(oldest.job, oldest.fetch)
         self._allowance.give_back(self._window.popleft().cost)
         unit = oldest.job.unit
@@ -169,8 +177,11 @@ class Pipeline:
         self._lookahead = self._lookahead or _core.Lookahead(unit.stored_size, _DEEPEST)
         decoded_size, depth = unit.decoded_size, max(self._lookahead.depth, self._least_depth)
         if early:
-            depth = _DEEPEST if unit.extents else 0
-        if decoded_size is None:
+            # Only reads start early: decoding takes memory of unknown size, and cannot be stopped.
+            if decoded_size is None or not unit.extents:
+                return False
+            depth = _DEEPEST
+        elif decoded_size is None:
             decoded_size = max(unit.group_size, int(unit.stored_size * (self._expansion or 0)))
             depth = 1 if self._expansion is None else max(depth, self._threads + 1)
         cost = unit.size + decoded_size
@@ -178,18 +189,20 @@ class Pipeline:
         if len(self._window) >= depth or not take(cost):
             return False
         self._waiting = None
-        self._window.append(self._launch(job, cost))
+        if not early:
+            job.leave_marks()
+        self._window.append(_InFlight(job, cost))  # First, so that close() gives the room back.
+        self._launch(self._window[-1])
         return True
 
     def _take_room(self, size: int) -> bool:
         return self._allowance.take(size, force=not self._window)
 
-    def _launch(self, job: Job, cost: int) -> _InFlight:
-        unit, fetch = job.unit, None
+    def _launch(self, flight: _InFlight) -> None:
+        job, unit, fetch = flight.job, flight.job.unit, None
         if unit.extents and job.cold:
             with blaming(job.stored.path):
-                fetch = job.stored.fetch(unit.extents, job.cold.route, unit.blocks)
-        flight = _InFlight(job, fetch, cost)
+                fetch = flight.fetch = job.stored.fetch(unit.extents, job.cold.route, unit.blocks)
         # Once the main thread has ended, Python starts no more work on pools.
         with contextlib.suppress(RuntimeError):
             waits = fetch is not None and Route.page_cache in fetch.routes
@@ -199,7 +212,6 @@ class Pipeline:
                 flight.work = workers.submit(_decoded_ahead, job, fetch)
             elif waits:
                 flight.work = workers.submit(_fetched, job, fetch)
-        return flight
 
 
 def _fetched(job: Job, fetch: _core.Fetch | None) -> Iterator[pa.RecordBatch]:

@@ -3,6 +3,7 @@
 import dataclasses
 import mmap
 import time
+from collections.abc import Sequence
 
 from memferry import _core
 from memferry._core import Route
@@ -14,6 +15,7 @@ from memferry.query.unit import Unit
 class Choice:
     route: Route
     reason: str
+    marks: Sequence[int] = ()  # Offsets whose pages the scan is to leave in the page cache.
 
 
 def choose(stored: OpenFile, first: Unit, file_count: int, *, again: bool = False) -> Choice:
@@ -28,12 +30,10 @@ def choose(stored: OpenFile, first: Unit, file_count: int, *, again: bool = Fals
         return Choice(Route.direct, "the cache has no room for these")
     marks = [offset + size // 2 for offset, size in first.extents if size > 4 * mmap.PAGESIZE]
     missing = [mark for mark in marks if not stored.file.resident(mark, 1)]
-    for mark in () if stored.access.plan_only else missing:
-        stored.file.warm(mark, 1)
     if missing and not again:
-        return Choice(Route.direct, "they are cold, and no recent scan has read them")
+        return Choice(Route.direct, "they are cold, and no recent scan has read them", missing)
     if first.size / first.share * file_count > _available_memory() / 2:
-        return Choice(Route.direct, "they are cold, and would fill more than half the free memory")
+        return Choice(Route.direct, "they are cold, and would fill more than half the free memory", missing)
     if not marks:
         return Choice(Route.page_cache, "they are cold, and in ranges too short for direct reads to pay")
     if missing:

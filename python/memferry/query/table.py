@@ -33,8 +33,7 @@ class FileTable:
     def __init__(self, source: Source, access: Access, scans: int = 0) -> None:
         """`scans` is how many passes are about to begin, if that is known."""
         self.access = access
-        self._scans = scans
-        self._routes: dict[int, routes.Choice] = {}  # By file.
+        self._is_read_again = scans > 1
         self.files = sources.find_files(source)
         first = OpenFile(self.files[0], access)
         self.format = sources.format_of(first)
@@ -122,13 +121,10 @@ class FileTable:
             with blaming(stored.path):
                 for unit in units:
                     if cold is None and unit.extents and not unit.is_streamed:
-                        cold = self._route(number, stored, unit, len(chosen))
-                    yield Job(stored, unit, cold, finish)
-
-    def _route(self, number: int, stored: OpenFile, first: Unit, file_count: int) -> routes.Choice:
-        """A scan keeps the choice of its head start, whose marks would make it seem a repeat."""
-        choice = self._routes.get(number) or routes.choose(stored, first, file_count, again=self._scans > 1)
-        return self._routes.setdefault(number, choice) if self._scans == 1 else choice
+                        cold = routes.choose(stored, unit, len(chosen), again=self._is_read_again)
+                        yield Job(stored, unit, cold, finish, cold.marks)
+                    else:
+                        yield Job(stored, unit, cold, finish)
 
     def _take(self, number: int) -> tuple[OpenFile, Reader | None]:
         if number == 0:

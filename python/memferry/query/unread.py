@@ -92,7 +92,7 @@ class UnreadBatch:
         """
         if any(column.length != self.rows for column in self.columns):
             raise pa.ArrowInvalid("a column's length differs from its batch's")
-        flat = {index: column for index, column in enumerate(self.columns) if _is_flat(column.kind)}
+        flat = {index: column for index, column in enumerate(self.columns) if is_flat(column.kind)}
         unsliced = [
             extent
             for index, column in enumerate(self.columns)
@@ -132,7 +132,7 @@ class UnreadBatch:
 
     def _block_rows(self) -> int:
         return min(
-            (_block_rows(column) for column in self.columns if _is_flat(column.kind)), default=_BLOCK_ROWS
+            (_block_rows(column) for column in self.columns if is_flat(column.kind)), default=_BLOCK_ROWS
         )
 
 
@@ -208,7 +208,7 @@ def _block_rows(column: UnreadArray) -> int:
     return max(_ROW_MULTIPLE, min(_BLOCK_ROWS, power_of_two(_BLOCK_BYTES * column.length // max(1, size))))
 
 
-def _is_flat(kind: pa.DataType) -> bool:
+def is_flat(kind: pa.DataType) -> bool:
     return is_fixed_width(kind) or pa.types.is_dictionary(kind) or kind in VIEWS or offset_width(kind) > 0
 
 
