@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from support import write_arrow
 
+from memferry.cli import main
 from memferry.cli.bench import NAMES
 
 COMMAND = [sys.executable, "-m", "memferry"]
@@ -185,3 +186,16 @@ def test_bench_and_demo_run_on_small_data(folder):
     assert "<svg" in (folder / "all.svg").read_text()
     assert "All answers agree" in memferry("demo", *small)
     assert (folder / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("said", "shown"),
+    [("", "out of memory"), ("std::bad_alloc", "out of memory"), ("dram:0 is full", "dram:0 is full")],
+)
+def test_a_lack_of_memory_is_told_in_words(monkeypatch, capsys, said, shown):
+    def fail(**_):
+        raise MemoryError(said)
+
+    monkeypatch.setattr(main, "app", fail)
+    assert main._run() == 1
+    assert capsys.readouterr().err == f"memferry: {shown}\n"

@@ -407,8 +407,9 @@ def cluster_jobs(trial, inputs, rng):
                 while future.progress < share and not future.done():
                     time.sleep(0.002)
                 if not future.done():
-                    os.kill(victim, signal.SIGKILL)
-                    trial.faults.count("killed worker")
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(victim, signal.SIGKILL)
+                        trial.faults.count("killed worker")
             future.result()
         finally:
             future.cancel()

@@ -372,7 +372,8 @@ def _run() -> int | None:
         extra = "cluster" if error.name in ("dask", "distributed", "psutil", "xxhash") else "bench"
         status = _complain(f"{error}; install memferry[{extra}]", 1)
     except (OSError, ValueError, MemoryError) as error:
-        status = _complain(re.sub(r"^\[Errno \d+\] ", "", str(error)) or "out of memory", 1)
+        # A refused allocation says nothing in Python, and only its type in C++.
+        status = _complain(re.sub(r"^\[Errno \d+\] |^std::bad_alloc$", "", str(error)) or "out of memory", 1)
         try:
             sys.stdout.flush()
         except OSError:  # The flush at exit would complain again.
