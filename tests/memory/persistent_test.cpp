@@ -2,6 +2,8 @@
 #include <sys/stat.h>
 
 #include <cinttypes>
+#include <deque>
+#include <thread>
 
 #include "memferry/memory/where.hpp"
 #include "memory/pmem/directory.hpp"
@@ -74,6 +76,27 @@ TEST_F(PmemFolder, LiveBuffersHoldNoPthreadKeys) {
   const pthread_key_t before = next_key();
   while (live.size() < 20) live.emplace_back(place_, 1);
   EXPECT_EQ(next_key(), before);
+}
+
+TEST_F(PmemFolder, MappingAFileLeavesTheMemoryOfOtherThreadsAlone) {
+  std::atomic<int> holes = 0;
+  std::jthread other([&](const std::stop_token& stop) {
+    // It would fit where a reservation of one aligned page has been, but not beside it.
+    constexpr std::size_t kSize = 2 * MiB - 64 * KiB;
+    std::array<unsigned char, kSize / (4 * KiB)> pages{};
+    std::deque<void*> held;
+    while (!stop.stop_requested() || !held.empty()) {
+      if (!stop.stop_requested())
+        held.push_back(mmap(nullptr, kSize, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+      if (held.size() < 16 && !stop.stop_requested()) continue;
+      holes += mincore(held.front(), kSize, pages.data()) != 0 ? 1 : 0;
+      munmap(held.front(), kSize);
+      held.pop_front();
+    }
+  });
+  for (int round = 0; round < 1000 && holes == 0; ++round) (void)Buffer(place_, 1);
+  other = {};
+  EXPECT_EQ(holes, 0);
 }
 
 TEST_F(PmemFolder, BuffersKnowTheirPlace) {

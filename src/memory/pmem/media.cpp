@@ -2,6 +2,7 @@
 
 #include <libpmem2.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstdlib>
@@ -11,6 +12,7 @@
 #include "base/fork_gate.hpp"
 #include "memferry/base/error.hpp"
 #include "memory/pages.hpp"
+#include "memory/pmem/store.hpp"
 
 namespace memferry {
 
@@ -65,24 +67,37 @@ static_assert(static_cast<int>(Granularity::byte) == PMEM2_GRANULARITY_BYTE &&
               static_cast<int>(Granularity::cache_line) == PMEM2_GRANULARITY_CACHE_LINE &&
               static_cast<int>(Granularity::page) == PMEM2_GRANULARITY_PAGE);
 
-// What libpmem2 makes of the first `length` bytes of a file or a device, or of all for 0. Its own mapping
-// goes at once: in version 1.12 each holds a pthread key, and a process has only 1,024.
-Geometry ask_libpmem2(int descriptor, const Place& place, std::uint64_t length) {
-  Owned<pmem2_source, pmem2_source_delete> source;
-  std::size_t alignment = 0;
-  require_success(pmem2_source_from_fd(&source.pointer, descriptor), place);
-  require_success(pmem2_source_alignment(source.pointer, &alignment), place);
+struct Source : Owned<pmem2_source, pmem2_source_delete> {
+  Source(int descriptor, const Place& place) {
+    require_success(pmem2_source_from_fd(&pointer, descriptor), place);
+    require_success(pmem2_source_alignment(pointer, &alignment), place);
+    require_success(pmem2_source_size(pointer, &size), place);
+  }
+  std::size_t alignment = 0, size = 0;
+};
+
+// What libpmem2 makes of the start of a file or a device. Its own mapping goes at once: in version 1.12
+// each holds a pthread key, and a process has only 1,024.
+Geometry ask_libpmem2(const Source& source, const Place& place) {
   Owned<pmem2_config, pmem2_config_delete> config;
   require_success(pmem2_config_new(&config.pointer), place);
-  pmem2_config_set_length(config.pointer, length);
+  pmem2_config_set_length(config.pointer, source.alignment);
   pmem2_config_set_required_store_granularity(config.pointer, PMEM2_GRANULARITY_PAGE);
   const std::lock_guard lock(registry().mutex);
   Owned<pmem2_map, pmem2_map_delete> map;
   require_success(pmem2_map_new(&map.pointer, config.pointer, source.pointer), place);
-  return {pmem2_map_get_size(map.pointer),
-          alignment,
+  return {source.size,
+          source.alignment,
           static_cast<Granularity>(pmem2_map_get_store_granularity(map.pointer)),
           {pmem2_get_flush_fn(map.pointer), pmem2_get_drain_fn(map.pointer)}};
+}
+
+bool grants_map_sync(int descriptor, std::size_t length, const Place& place) {
+  void* address =
+      mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED_VALIDATE | MAP_SYNC, descriptor, 0);
+  if (address == MAP_FAILED && errno != EOPNOTSUPP) throw Error::system(errno, "cannot map " + place.name);
+  if (address != MAP_FAILED) munmap(address, length);
+  return address != MAP_FAILED;
 }
 
 // Keeps pages in the registry while it lives.
@@ -137,10 +152,21 @@ std::optional<Mapped> mapping_at(const void* address) {
 }
 
 Buffer map_file(int descriptor, const Place& place, std::uint64_t size) {
-  return map_extent(descriptor, place, ask_libpmem2(descriptor, place, page_size()), {0, size}, {});
+  return map_extent(descriptor, place, geometry_of(descriptor, place), {0, size}, {});
 }
 
-Geometry geometry_of(int descriptor, const Place& place) { return ask_libpmem2(descriptor, place, 0); }
+Geometry geometry_of(int descriptor, const Place& place) {
+  const Source source(descriptor, place);
+  if (grants_map_sync(descriptor, source.alignment, place)) return ask_libpmem2(source, place);
+  // libpmem2 tries MAP_SYNC over a reservation, and then maps there without it. But a disk's file refuses
+  // only once the reservation is unmapped, so the second try could replace another thread's new memory.
+  // A memfd earns the same verdict, and refuses before anything is unmapped.
+  const Descriptor stand_in(memfd_create("memferry", MFD_CLOEXEC));
+  if (stand_in.get() < 0 || ftruncate(stand_in.get(), static_cast<off_t>(page_size())) != 0)
+    throw Error::system(errno, "cannot map " + place.name);
+  const Geometry verdict = ask_libpmem2(Source(stand_in.get(), place), place);
+  return {source.size, source.alignment, verdict.granularity, verdict.calls};
+}
 
 Buffer map_extent(int descriptor, const Place& place, const Geometry& geometry, Extent extent,
                   std::function<void()> unmapped) {
