@@ -2,7 +2,6 @@
 #include <sys/stat.h>
 
 #include <cinttypes>
-#include <deque>
 #include <thread>
 
 #include "memferry/memory/where.hpp"
@@ -84,14 +83,13 @@ TEST_F(PmemFolder, MappingAFileLeavesTheMemoryOfOtherThreadsAlone) {
     // It would fit where a reservation of one aligned page has been, but not beside it.
     constexpr std::size_t kSize = 2 * MiB - 64 * KiB;
     std::array<unsigned char, kSize / (4 * KiB)> pages{};
-    std::deque<void*> held;
-    while (!stop.stop_requested() || !held.empty()) {
-      if (!stop.stop_requested())
-        held.push_back(mmap(nullptr, kSize, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-      if (held.size() < 16 && !stop.stop_requested()) continue;
-      holes += mincore(held.front(), kSize, pages.data()) != 0 ? 1 : 0;
-      munmap(held.front(), kSize);
-      held.pop_front();
+    std::array<void*, 16> held{};
+    while (!stop.stop_requested()) {
+      for (void*& start : held) start = mmap(nullptr, kSize, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      for (void* start : held) {
+        holes += mincore(start, kSize, pages.data()) != 0 ? 1 : 0;
+        munmap(start, kSize);
+      }
     }
   });
   for (int round = 0; round < 1000 && holes == 0; ++round) (void)Buffer(place_, 1);
